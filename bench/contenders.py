@@ -1,0 +1,218 @@
+"""The ways to save and load an array that the benchmark compares. Each runs at its defaults."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+OURS = "gpuarr"
+OURS_B2ND = "gpuarr-b2nd"
+OURS_GPU = "gpuarr-gpu"
+BASELINE = "pickle"
+SAVEZ = "savez"
+BLOSC2 = "blosc2"
+H5PY = "h5py"
+
+
+@dataclass(frozen=True)
+class Contender:
+    """Goes to a worker process, so its callables must pickle."""
+
+    name: str
+    label: str
+    suffix: str
+    save: Callable[[Any, str], object]
+    load: Callable[[str], Any]
+    modules: tuple[str, ...] = ()  # Imported before anything is measured.
+    save_flushed: Callable[[Any, str], object] | None = None  # Else: `save`, then fsync.
+    handles_device: bool = False  # Else a GPU array is copied to the host and back, on the clock.
+    holds_any_dtype: bool = False  # Else bfloat16 and the like go in as unsigned integers.
+    slow: bool = False
+
+    def installed(self) -> bool:
+        try:
+            return all(find_spec(module) for module in self.modules)
+        except ModuleNotFoundError:
+            return False
+
+
+def ours(
+    gpu: bool, name: str = OURS, label: str = "gpuarr", suffix: str = ".h5", **shared: Any
+) -> Contender:
+    """gpuarr, with `shared` keywords such as `engine` or `threads` for both save and load."""
+    return Contender(
+        name,
+        label,
+        suffix,
+        save=partial(_gpuarr_save, **shared),
+        save_flushed=partial(_gpuarr_save, sync=True, **shared),
+        load=partial(_gpuarr_load, device=0 if gpu else "cpu", **shared),
+        modules=("gpuarr", "h5py", "hdf5plugin", "blosc2"),
+        handles_device=True,
+        holds_any_dtype=True,
+    )
+
+
+def everyone(gpu: bool) -> list[Contender]:
+    xp = "cupy" if gpu else "numpy"
+    contenders = [
+        ours(gpu),
+        ours(gpu, OURS_B2ND, "gpuarr .b2nd", ".b2nd"),
+        Contender(BLOSC2, "python-blosc2", ".b2nd", _blosc2_save, _blosc2_load, ("blosc2",)),
+        Contender(H5PY, "h5py + hdf5plugin", ".h5", _h5py_save, _h5py_load, ("h5py", "hdf5plugin")),
+        Contender("zarr", "Zarr", ".zarr", _zarr_save, _zarr_load, ("zarr",)),
+        Contender("npy", "np.save", ".npy", _npy_save, np.load),
+        Contender(
+            SAVEZ,
+            f"{'cupy' if gpu else 'np'}.savez_compressed",
+            ".npz",
+            partial(_savez_save, xp),
+            partial(_savez_load, xp),
+            (xp,),
+            handles_device=True,
+            slow=True,
+        ),
+        Contender(
+            BASELINE,
+            "pandas pickle, gzip 1",
+            ".pkl.gz",
+            _pickle_save,
+            _pickle_load,
+            ("pandas",),
+            holds_any_dtype=True,
+            slow=True,
+        ),
+    ]
+    if gpu:
+        contenders.insert(1, ours(gpu, OURS_GPU, 'gpuarr engine="gpu"', engine="gpu"))
+        contenders += [_nvcomp("LZ4"), _nvcomp("Zstd")]
+    return contenders
+
+
+def named(names: Sequence[str] | None, gpu: bool) -> list[Contender]:
+    """The contenders with these names, or all for None."""
+    return [each for each in everyone(gpu) if names is None or each.name in names]
+
+
+def _gpuarr_save(x: Any, path: str, **keywords: Any) -> None:
+    import gpuarr
+
+    gpuarr.save(x, path, progress=False, **keywords)
+
+
+def _gpuarr_load(path: str, **keywords: Any) -> Any:
+    import gpuarr
+
+    return gpuarr.load(path, progress=False, **keywords)
+
+
+def _pickle_save(x: np.ndarray, path: str) -> None:
+    import pandas
+
+    pandas.to_pickle(x, path, compression={"method": "gzip", "compresslevel": 1, "mtime": 1})
+
+
+def _pickle_load(path: str) -> np.ndarray:
+    import pandas
+
+    return pandas.read_pickle(path, compression="gzip")
+
+
+def _savez_save(xp: str, x: Any, path: str) -> None:
+    __import__(xp).savez_compressed(path, data=x)
+
+
+def _savez_load(xp: str, path: str) -> Any:
+    with __import__(xp).load(path) as archive:
+        return archive["data"]
+
+
+def _npy_save(x: np.ndarray, path: str) -> None:
+    np.save(path, x)
+
+
+def _h5py_save(x: np.ndarray, path: str) -> None:
+    import h5py
+    import hdf5plugin
+
+    with h5py.File(path, "x") as file:
+        file.create_dataset("data", data=x, **hdf5plugin.Blosc2())
+
+
+def _h5py_load(path: str) -> np.ndarray:
+    import h5py
+
+    with h5py.File(path) as file:
+        return file["data"][...]
+
+
+def _blosc2_save(x: np.ndarray, path: str) -> None:
+    import blosc2
+
+    blosc2.asarray(x, urlpath=path)
+
+
+def _blosc2_load(path: str) -> Any:
+    import blosc2
+
+    return blosc2.open(path, mode="r")[:]
+
+
+def _zarr_save(x: Any, path: str) -> None:
+    import zarr
+
+    zarr.create_array(path, data=x)
+
+
+def _zarr_load(path: str) -> Any:
+    import zarr
+
+    return zarr.open_array(path, mode="r")[...]
+
+
+def _nvcomp(algorithm: str) -> Contender:
+    return Contender(
+        f"nvcomp-{algorithm.lower()}",
+        f"nvCOMP {algorithm}",
+        ".nvcomp",
+        partial(_nvcomp_save, algorithm),
+        partial(_nvcomp_load, algorithm),
+        ("nvidia.nvcomp",),
+        handles_device=True,
+    )
+
+
+@cache
+def _nvcomp_codec(algorithm: str) -> Any:
+    from nvidia import nvcomp
+
+    return nvcomp.Codec(algorithm=algorithm)
+
+
+def _nvcomp_save(algorithm: str, x: Any, path: str) -> None:
+    """nvCOMP has no file format: this writes the shape and dtype, then its bytes."""
+    import cupy
+    from nvidia import nvcomp
+
+    packed = _nvcomp_codec(algorithm).encode(nvcomp.as_array(x.reshape(-1).view(np.uint8)))
+    cupy.cuda.Device().synchronize()  # The codec runs on a stream of its own.
+    with open(path, "xb") as file:
+        pickle.dump((x.shape, x.dtype), file)
+        file.write(cupy.asarray(packed).view(np.uint8)[: packed.buffer_size].get())
+
+
+def _nvcomp_load(algorithm: str, path: str) -> Any:
+    import cupy
+    from nvidia import nvcomp
+
+    with open(path, "rb") as file:
+        shape, dtype = pickle.load(file)
+        packed = cupy.asarray(np.fromfile(file, np.uint8))
+    cupy.cuda.Device().synchronize()
+    raw = _nvcomp_codec(algorithm).decode(nvcomp.as_array(packed))
+    cupy.cuda.Device().synchronize()
+    return cupy.asarray(raw).view(dtype).reshape(shape)

@@ -1,0 +1,68 @@
+"""The hardware and library versions that a result belongs to."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+LIBRARIES = (
+    *("gpuarr", "numpy", "pandas", "h5py", "hdf5plugin", "blosc2", "zarr", "zstandard"),
+    *("cupy", "cupy-cuda12x", "cupy-cuda13x", "nvidia-nvcomp-cu12", "nvidia-nvcomp-cu13"),
+)
+
+
+def cores() -> int:
+    """The cores this process may use, by its affinity and its cgroup's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [count or 1]
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(max(1, round(int(quota) / int(period))))
+    except (OSError, ValueError):
+        pass  # No cgroup, or a quota of "max".
+    return min(limits)
+
+
+def gpu_name() -> str | None:
+    """The first GPU's name, or None where CuPy or a GPU is missing."""
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    except (ImportError, RuntimeError):
+        return None
+
+
+def filesystem(folder: Path) -> str:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    return max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+
+
+def describe(folder: Path, gpu: bool) -> dict[str, str]:
+    return {
+        "arrays start and end in": f"GPU memory ({gpu_name()})" if gpu else "host memory",
+        "cpu": f"{_cpu_name()}, {cores()} cores",
+        "memory": f"{psutil.virtual_memory().total / 2**30:.1f} GiB",
+        "filesystem": filesystem(folder.resolve()),
+        "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
+        "libraries": ", ".join(_versions()),
+    }
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()
+
+
+def _versions() -> list[str]:
+    found = []
+    for name in LIBRARIES:
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return found

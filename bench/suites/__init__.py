@@ -1,0 +1,26 @@
+"""The named suites. To add one, write a `run(options, report)` and give it a line in SUITES.
+
+Its docstring is its help. `compare` measures checked round trips, `timing.median_seconds`
+times anything else, `Report.add_row` makes tables and `Report.targets` takes verdicts.
+"""
+
+from collections.abc import Callable
+
+from bench.options import Options
+from bench.report import Report
+from bench.suites import disk_rate, footprint, full, limit, main, others, small, threads
+
+SUITES: dict[str, Callable[[Options, Report], None]] = {
+    "main": main.run,
+    "reference": main.run_reference,
+    "limit": limit.run,
+    "disk": disk_rate.run,
+    "threads": threads.run,
+    "small": small.run,
+    "memory": footprint.run,
+    "others": others.run,
+    "full": full.run,
+}
+
+# What `python -m bench targets` runs.
+TARGET_SUITES = ("reference", "limit", "disk", "threads", "small", "memory", "others")

@@ -1,0 +1,73 @@
+"""The main job beside its peers."""
+
+from dataclasses import replace
+from statistics import geometric_mean
+
+from bench import chart, disk, targets
+from bench.compare import Comparison, compare
+from bench.contenders import BASELINE, BLOSC2, OURS, SAVEZ, named
+from bench.options import COLD, WARM, Options
+from bench.report import CACHE_TITLES, Report
+from bench.results import Target
+from bench.sources import staged
+from bench.workloads import GENERATED, REFERENCE
+
+QUICK_MIB = 64
+
+# Goals against python-blosc2: the least that gpuarr promises, then the tuned goal.
+SPEED_GOALS = (1.0, 2.0)
+MEAN_SPEED_GOALS = (1.5, 2.5)
+SIZE_GOALS = (1.02, 1.0)
+
+
+def run(options: Options, report: Report) -> None:
+    """gpuarr beside its peers on the four generated arrays at 64 MiB: about a minute."""
+    contenders = named(options.contenders, options.gpu)
+    caches = options.caches or ((WARM, COLD) if disk.CAN_DROP_CACHE else (WARM,))
+    comparisons = {}
+    for name in options.arrays or GENERATED:
+        with staged(name, options.mib or QUICK_MIB, options.scratch) as source:
+            comparison = compare(source, contenders, options, report, repeats=3, caches=caches)
+        report.add_results(comparison.results)
+        comparisons[name] = comparison
+    judge({name: each for name, each in comparisons.items() if name in REFERENCE}, report)
+    report.note("Both GB/s: the array's size over save plus load. Extra: peak beyond the array.")
+    if COLD in caches:
+        report.note(
+            "Flushed and cold: the save includes fsync, and the file is dropped from the page "
+            "cache before the load. A cache below the kernel, as in a virtual disk, stays warm."
+        )
+    for cache in caches:
+        if results := [result for result in report.results if result.cache == cache]:
+            stem = report.folder / f"{report.suite}-{cache}"
+            chart.draw(results, CACHE_TITLES[cache], report.machine, stem)
+
+
+def run_reference(options: Options, report: Report) -> None:
+    """The same on all six reference arrays at 256 MiB, as the targets are stated."""
+    arrays, mib = options.arrays or REFERENCE, options.mib or targets.STATED_MIB
+    run(replace(options, arrays=arrays, mib=mib), report)
+
+
+def judge(comparisons: dict[str, Comparison], report: Report) -> None:
+    speedups, stated = [], []
+    for comparison in comparisons.values():
+        ours, blosc2 = comparison.of(OURS), comparison.of(BLOSC2)
+        if not ours:
+            continue
+        as_stated = targets.has_size(ours, targets.STATED_MIB)
+        targets.faster(report, ours, comparison.of(BASELINE), 10, as_stated)
+        for goal in SPEED_GOALS:
+            targets.faster(report, ours, blosc2, goal, as_stated)
+        targets.smaller(report, ours, comparison.of(SAVEZ), 1, as_stated)
+        for goal in SIZE_GOALS:
+            targets.smaller(report, ours, blosc2, goal, as_stated)
+        targets.lean(report, ours, as_stated)
+        if blosc2:
+            speedups.append(blosc2.seconds / ours.seconds)
+            stated.append(as_stated)
+    if speedups:
+        name = "geometric mean: speed against python-blosc2"
+        as_stated = sum(stated) == len(REFERENCE)
+        for goal in MEAN_SPEED_GOALS:
+            report.targets.append(Target(name, geometric_mean(speedups), goal, as_stated=as_stated))
