@@ -67,7 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--repeats", type=_positive(int), help="timed runs of each contender")
     add("--slow-repeats", type=_positive(int), default=1, help="of pickle and savez; default: 1")
     names = ", ".join(contender.name for contender in everyone(gpu=True))
-    add("--contenders", nargs="+", metavar="NAME", help=names)
+    add(
+        "--contenders",
+        nargs="+",
+        metavar="NAME",
+        help=f"for main, reference, small, memory and others: {names}",
+    )
     add("--cache", choices=(WARM, COLD), help="only this mode; cold includes fsync")
     add("--device", choices=("auto", "cpu", "gpu"), default="auto", help="where arrays live")
     add("--folder", type=Path, help="a folder on the disk to measure; default: as --out")
@@ -137,3 +142,6 @@ def _summarise(reports: Sequence[Report], folder: Path) -> None:
     unmet = [target for target in targets if not target.met]
     print(f"# {len(targets) - len(unmet)} of {len(targets)} targets met\n")
     print(format_targets(unmet), end="\n\n")
+    for report in reports:
+        for failure in report.failures:
+            print(f"Not judged, in {report.suite}: {failure}")

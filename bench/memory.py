@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -90,21 +91,23 @@ class DevicePeak:
             self.sample()
 
 
-def limit_seconds(x: np.ndarray, threads: int) -> float:
-    """The time for `threads` threads to read `x` once and to fill a new array of its size once.
+def limit_seconds(make: Callable[[], np.ndarray], threads: int) -> float:
+    """The time for `threads` threads to read an array once and to fill a new one once.
 
-    NumPy's vectorised maximum and its memset both release the GIL.
+    As in a contender's trial, the source is freed in between, off the clock. NumPy releases
+    the GIL for both steps: a vectorised maximum, and a memset.
     """
-    source = x.reshape(-1).view(np.uint8)
 
     def fill(part: np.ndarray) -> None:
         np.copyto(part, np.uint8(1))
 
-    def read_and_fill() -> np.ndarray:
-        list(pool.map(np.max, np.array_split(source, threads)))
-        fresh = np.empty_like(source)
-        list(pool.map(fill, np.array_split(fresh, threads)))
-        return fresh  # Freed after the clock stops, as a loaded array is.
+    def seconds_in_threads(step: Callable[[np.ndarray], object], x: np.ndarray) -> float:
+        parts = np.array_split(x.reshape(-1).view(np.uint8), threads)
+        return timed(lambda: list(pool.map(step, parts)))[0]
 
     with ThreadPoolExecutor(threads) as pool:
-        return timed(read_and_fill)[0]
+        list(pool.map(threading.Barrier(threads).wait, [None] * threads))  # Starts every thread.
+        source = make()
+        nbytes, reading = source.nbytes, seconds_in_threads(np.max, source)
+        del source
+        return reading + seconds_in_threads(fill, np.empty(nbytes, np.uint8))

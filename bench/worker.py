@@ -50,9 +50,10 @@ def dtype_given(contender: Contender, dtype: np.dtype, gpu: bool) -> np.dtype:
 
 def _spoil(x: Any) -> None:
     """Overwrite an array about to be freed: a load that skips bytes may get its memory next."""
-    flags = getattr(x, "flags", None)
-    if flags and flags.c_contiguous and getattr(flags, "writeable", True):
+    if isinstance(x, np.ndarray) and x.flags.c_contiguous and x.flags.writeable:
         x.reshape(-1).view(np.uint8).fill(0xA5)
+    elif hasattr(x, "__cuda_array_interface__") and x.flags.c_contiguous:
+        x.data.memset(0xA5, x.nbytes)
 
 
 class Worker:

@@ -19,7 +19,7 @@ def run(options: Options, report: Report) -> None:
     threads = machine.cores()
     contenders = named([OURS, BASELINE], options.gpu)
     with staged("projector", options.mib or STATED_MIB, options.scratch) as source:
-        probes = {"limit": lambda: limit_seconds(source.make(), threads)}
+        probes = {"limit": lambda: limit_seconds(source.make, threads)}
         comparison = compare(source, contenders, options, report, repeats=5, probes=probes)
     report.add_results(comparison.results)
     limit = median(comparison.probes["limit"])

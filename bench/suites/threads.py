@@ -38,7 +38,7 @@ def run(options: Options, report: Report) -> None:
     per_chunk = seconds_per_chunk(options.scratch, max(16, int(2 * mib)), options.repeats or 5)
     for name in options.arrays or GENERATED:
         with staged(name, mib, options.scratch) as source:
-            probes = {f"limit-{n}": partial(_limit, source, n) for n in (1, 2)}
+            probes = {f"limit-{n}": partial(limit_seconds, source.make, n) for n in (1, 2)}
             comparison = compare(source, contenders, options, report, repeats=5, probes=probes)
             chunks = _default_chunk_count(source, options.scratch)
         report.add_results(comparison.results)
@@ -72,10 +72,6 @@ def seconds_per_chunk(scratch: Path, count: int, repeats: int) -> float:
     seconds = median_seconds(jobs, repeats)
     slope = (seconds["many"] - seconds["few"]) / (2 * count)
     return slope if slope > 0 else seconds["many"] / (3 * count)  # Noise: take the upper bound.
-
-
-def _limit(source: Source, threads: int) -> float:
-    return limit_seconds(source.make(), threads)
 
 
 def _default_chunk_count(source: Source, scratch: Path) -> int:
