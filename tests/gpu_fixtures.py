@@ -1,0 +1,131 @@
+"""A pytest plugin that runs GPU tests on the CUDA simulator, or with --real-gpu on hardware.
+
+Fixtures: `cupy`, `sim` and `stall`. Markers: `two_devices` and `schedule("lazy" or "eager")`.
+Tests without the `cupy` fixture see a machine with no GPU, unless --real-gpu is given.
+"""
+
+import gc
+import os
+
+import pytest
+
+from tests import cudasim
+
+_SPIN_SOURCE = """
+extern "C" __global__ void spin(long long cycles) {
+  const long long start = clock64();
+  while (clock64() - start < cycles) {}
+}
+"""
+_SPIN_CYCLES = 300_000_000  # about 0.2 s
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-gpu", action="store_true", help="run GPU tests on hardware, not on the simulator"
+    )
+
+
+def pytest_configure(config):
+    for marker in (
+        "gpu: uses the cupy fixture (added automatically)",
+        "two_devices: needs two GPUs",
+        "schedule(name): runs under one of the simulator's schedules, lazy or eager",
+    ):
+        config.addinivalue_line("markers", marker)
+    if config.getoption("--real-gpu"):
+        _require_real_gpu()
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        cudasim.install(devices=0)
+
+
+def _require_real_gpu():
+    try:
+        import cupy
+
+        cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError) as error:
+        raise pytest.UsageError(
+            f"--real-gpu needs CuPy and an NVIDIA GPU with its driver: {error}. "
+            "Without the option, the same tests run on the simulator."
+        ) from error
+
+
+def pytest_generate_tests(metafunc):
+    if "cupy" not in metafunc.fixturenames:
+        return
+    if metafunc.config.getoption("--real-gpu"):
+        schedules = ["real"]
+    else:
+        marker = metafunc.definition.get_closest_marker("schedule")
+        schedules = marker.args if marker else cudasim.SCHEDULES
+    marked = [pytest.param(schedule, marks=pytest.mark.gpu) for schedule in schedules]
+    metafunc.parametrize("cupy", marked, indirect=True)
+
+
+def _release_memory(cupy, devices):
+    """Empty CuPy's pools, so that the next test gets fresh memory and can count it."""
+    for device in reversed(range(devices)):
+        cupy.cuda.Device(device).use()
+        cupy.cuda.Stream.null.use()
+        cupy.cuda.runtime.deviceSynchronize()
+        cupy.get_default_memory_pool().free_all_blocks()
+    # CuPy lets go of the staging buffers of finished uploads only at the next pinned allocation.
+    cupy.cuda.alloc_pinned_memory(1)
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+@pytest.fixture
+def cupy(request):
+    """The CuPy module: on two simulated devices under each schedule, or on the real ones."""
+    import cupy
+
+    if request.param == "real":
+        devices = cupy.cuda.runtime.getDeviceCount()
+        if devices < 2 and request.node.get_closest_marker("two_devices"):
+            pytest.skip("needs two GPUs")
+        yield cupy
+        _release_memory(cupy, devices)
+        return
+
+    simulator = cudasim.simulator
+    simulator.reset(schedule=request.param)
+    try:
+        _release_memory(cupy, simulator.settings.devices)
+        if simulator.counters.device_bytes or simulator.counters.pinned_bytes:
+            gc.collect()  # an earlier test's arrays may be in reference cycles
+            _release_memory(cupy, simulator.settings.devices)
+        simulator.clear()
+        yield cupy
+        simulator.drain()
+        kernel_error = simulator.kernel_error
+    finally:
+        simulator.reset(devices=0)
+    assert not kernel_error, "a kernel failed; if the test expects that, call sim.clear()"
+
+
+@pytest.fixture
+def sim(request, cupy):
+    """The simulator's control object. The test is skipped on real hardware."""
+    if request.config.getoption("--real-gpu"):
+        pytest.skip("needs the simulator")
+    return cudasim.simulator
+
+
+@pytest.fixture
+def stall(request, cupy):
+    """A function that queues slow work on a stream, by default the current one.
+
+    Work queued behind it is still unfinished when the test's next statement runs. On hardware that
+    lasts about 0.2 s, so use each kernel once beforehand: compiling takes longer.
+    """
+
+    def queue_slow_work(stream=None):
+        stream = stream or cupy.cuda.get_current_stream()
+        if request.config.getoption("--real-gpu"):
+            cupy.RawKernel(_SPIN_SOURCE, "spin")((1,), (1,), (_SPIN_CYCLES,), stream=stream)
+        else:
+            cudasim.simulator.stall(stream)
+
+    return queue_slow_work
