@@ -194,6 +194,7 @@ _child_worker: Worker
 def _start_child(contender: Contender, source: Source, options: Options) -> None:
     global _child_worker
     _child_worker = Worker(contender, source, options)
+    gc.freeze()  # Spares the collections between trials a walk over every imported module.
 
 
 def _child_trial(caches: tuple[str, ...]) -> Trial:

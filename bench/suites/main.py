@@ -12,7 +12,7 @@ from bench.results import Target
 from bench.sources import staged
 from bench.workloads import GENERATED, REFERENCE
 
-QUICK_MIB = 64
+QUICK_MIB = 40  # Above 32 MiB, so that malloc maps fresh pages as it does for large arrays.
 
 # Goals against python-blosc2: the least that gpuarr promises, then the tuned goal.
 SPEED_GOALS = (1.0, 2.0)
@@ -21,7 +21,7 @@ SIZE_GOALS = (1.02, 1.0)
 
 
 def run(options: Options, report: Report) -> None:
-    """gpuarr beside its peers on the four generated arrays at 64 MiB: about a minute."""
+    """gpuarr beside its peers on the four generated arrays at 40 MiB: about a minute."""
     contenders = named(options.contenders, options.gpu)
     caches = options.caches or ((WARM, COLD) if disk.CAN_DROP_CACHE else (WARM,))
     comparisons = {}
