@@ -6,6 +6,7 @@ Tests without the `cupy` fixture see a machine with no GPU, unless --real-gpu is
 
 import gc
 import os
+import sys
 
 import pytest
 
@@ -18,6 +19,8 @@ extern "C" __global__ void spin(long long cycles) {
 }
 """
 _SPIN_CYCLES = 300_000_000  # about 0.2 s
+_TOO_LATE_TO_SIMULATE = pytest.StashKey()
+_MEMORY_HELD_ON_PURPOSE = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -37,7 +40,10 @@ def pytest_configure(config):
         _require_real_gpu()
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        cudasim.install(devices=0)
+        if "cupy" in sys.modules:
+            config.stash[_TOO_LATE_TO_SIMULATE] = True  # the host tests can still run
+        else:
+            cudasim.install(devices=0)
 
 
 def _require_real_gpu():
@@ -68,12 +74,23 @@ def _release_memory(cupy, devices):
     """Empty CuPy's pools, so that the next test gets fresh memory and can count it."""
     for device in reversed(range(devices)):
         cupy.cuda.Device(device).use()
-        cupy.cuda.Stream.null.use()
         cupy.cuda.runtime.deviceSynchronize()
         cupy.get_default_memory_pool().free_all_blocks()
     # CuPy lets go of the staging buffers of finished uploads only at the next pinned allocation.
     cupy.cuda.alloc_pinned_memory(1)
     cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+
+def _release_simulated_memory(cupy, stash):
+    def held():
+        _release_memory(cupy, cudasim.simulator.settings.devices)
+        counters = cudasim.simulator.counters
+        return counters.device_bytes, counters.pinned_bytes
+
+    # An earlier test's arrays may sit in reference cycles, but collecting every time is slow.
+    if held() not in ((0, 0), stash.get(_MEMORY_HELD_ON_PURPOSE, None)):
+        gc.collect()
+        stash[_MEMORY_HELD_ON_PURPOSE] = held()
 
 
 @pytest.fixture
@@ -89,13 +106,16 @@ def cupy(request):
         _release_memory(cupy, devices)
         return
 
+    if _TOO_LATE_TO_SIMULATE in request.config.stash:
+        pytest.fail(
+            "Another pytest plugin imported CuPy before the simulator was installed. "
+            "Zarr's does: turn it off with `-p no:zarr`.",
+            pytrace=False,
+        )
     simulator = cudasim.simulator
     simulator.reset(schedule=request.param)
     try:
-        _release_memory(cupy, simulator.settings.devices)
-        if simulator.counters.device_bytes or simulator.counters.pinned_bytes:
-            gc.collect()  # an earlier test's arrays may be in reference cycles
-            _release_memory(cupy, simulator.settings.devices)
+        _release_simulated_memory(cupy, request.config.stash)
         simulator.clear()
         yield cupy
         simulator.drain()

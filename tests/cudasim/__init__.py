@@ -36,8 +36,8 @@ Kernels
     Inline PTX, CUB and static variables other than `__shared__` ones are not supported. Add a
     missing intrinsic to device/intrinsics.h, and a missing CUDA call to library/.
 
-Builds are cached in build/cudasim. CXX names the compiler, and CUDASIM_UCONTEXT=1 selects the
-portable fiber switch on x86-64 too.
+Builds are cached in build/cudasim. CXX names the compiler (CXX="g++ -Werror" makes the library's
+warnings fatal), and CUDASIM_UCONTEXT=1 selects the portable fiber switch on x86-64 too.
 """
 
 from .build import BuildError, sanitizer_environment

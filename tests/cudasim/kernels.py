@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+from cuda import pathfinder
 
 from . import build
 from .control import simulator
@@ -38,16 +39,23 @@ def _host_source(source, kernels):
     return f"{source}\nSIMT_EXPORT const simt::Kernel simt_kernels[] = {{{table}{{}}}};\n"
 
 
-def _host_flags(source, options):
+def _cupy_header_flags():
     import cupy
 
+    bundled = Path(cupy.__file__).parent / "_core" / "include"
+    toolkit = pathfinder.find_nvidia_header_directory("cudart")
+    folders = (bundled, bundled / "cupy" / "_cccl" / "libcudacxx", toolkit)
+    # The version is here to reach the cache key: the headers change with it.
+    return [*(f"-I{folder}" for folder in folders), f"-DCUDASIM_CUPY={cupy.__version__}"]
+
+
+def _host_flags(source, options):
     # -fwhole-program gives shared variables in templates the red zones that others get.
     flags = ["-w", "-fno-strict-aliasing", "-fwrapv", "-fwhole-program", f"-I{_HEADERS}"]
     flags += _SANITIZER_FLAGS if build.sanitizing() else ["-O2"]
     flags += [option for option in options if option.startswith(("-D", "-U", "-I"))]
     if re.search(r'#\s*include\s*[<"]cupy/', source):
-        bundled = Path(cupy.__file__).parent / "_core" / "include"
-        flags += ["-include", "cupy_language.h", f"-I{bundled}", f"-DCUPY={cupy.__version__}"]
+        flags += ["-include", "cupy_language.h", *_cupy_header_flags()]
     else:
         flags += ["-include", "cuda_language.h", *_NVRTC_MACROS]
     return [*flags, str(build.cuda_library())]
