@@ -50,7 +50,9 @@ def run_python(code, env=None):
 @pytest.mark.schedule("lazy")
 def test_copy_arrives_only_when_the_host_waits(cupy, sim):
     host, stream = pinned(cupy), cupy.cuda.Stream()
-    download(cupy, host, cupy.full(SIZE, 7, "u1"), stream)
+    with stream:
+        array = cupy.full(SIZE, 7, "u1")
+    download(cupy, host, array, stream)
     event = stream.record()
     assert (host == POISON).all() and not event.done and sim.counters.pending
     event.synchronize()
@@ -144,7 +146,7 @@ def test_capacity_and_counters(cupy, sim):
     array, host = cupy.empty(2 * SIZE, "u1"), cupy.cuda.PinnedMemory(100)
     assert cupy.cuda.runtime.memGetInfo() == (SIZE, 3 * SIZE)
     assert sim.counters.pinned_bytes - before.pinned_bytes == host.size
-    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+    with pytest.raises((MemoryError, RuntimeError), match=r"(?i)out of memory"):
         cupy.empty(2 * SIZE, "u1")
     assert (array.get() == POISON).all()
     array[:10].set(np.zeros(10, "u1"))

@@ -74,6 +74,10 @@ inline void __threadfence() {}
 inline void __threadfence_block() {}
 [[noreturn]] inline void __trap() { simt_fail("__trap() was called"); }
 
+// There is no time here, only a count that jumps so that a loop on it soon ends.
+inline long long simt_cycles;
+inline long long clock64() { return simt_cycles += 1 << 20; }
+
 // Warp operations
 
 inline void __syncwarp(unsigned mask = ~0u) { simt_warp(simt::kSync, mask, 0, 0); }
@@ -191,6 +195,14 @@ SIMT_PER_BYTE(__vmaxu4, max(a, b))
 template <class T>
 T __ldg(const T* address) {
   return *address;
+}
+template <class T>
+T __ldcs(const T* address) {
+  return *address;
+}
+template <class T>
+void __stcs(T* address, simt::Like<T> value) {
+  *address = value;
 }
 
 // Threads change only at barriers and warp operations, so a plain update is atomic.

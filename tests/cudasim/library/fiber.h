@@ -18,8 +18,7 @@ cudasim_switch_stack:
   mov %rsp, (%rdi)
   mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  pop %rax
-  jmp *%rax
+  ret
   .popsection
 )");
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "fiber.h"
 #include "sanitizer.h"
@@ -37,46 +38,69 @@ struct Thread {
 
 Thread threads[kMaxThreads];
 unsigned waiting_lanes[kMaxThreads / kWarpSize];
-Context scheduler;
-const void* scheduler_stack;
-size_t scheduler_stack_size;
+Context caller;
+const void* caller_stack;
+size_t caller_stack_size;
 
 const Kernel* running_kernel;
 std::vector<void*> arguments;
-std::minstd_rand generator;
+std::minstd_rand generator;  // gives 31 bits
 std::vector<int> ready, at_barrier;
 int thread_count, unfinished, current, barrier_votes;
 const char* failure;
 
-void arrive_on_fiber() {
-  if (__sanitizer_finish_switch_fiber) {
-    __sanitizer_finish_switch_fiber(nullptr, &scheduler_stack, &scheduler_stack_size);
-  }
+void switch_stacks(Context& from, Context& to, const void* to_stack, size_t to_size) {
+  if (__sanitizer_start_switch_fiber) __sanitizer_start_switch_fiber(nullptr, to_stack, to_size);
+  from.switch_to(to);
 }
 
+// Follows every switch, on the stack that it led to. A block's first one leaves the caller's.
+void finish_switch() {
+  if (!__sanitizer_finish_switch_fiber) return;
+  const bool left_caller = caller_stack == nullptr;
+  __sanitizer_finish_switch_fiber(nullptr, left_caller ? &caller_stack : nullptr,
+                                  left_caller ? &caller_stack_size : nullptr);
+}
+
+void open_barrier() {
+  for (int number : at_barrier) threads[number].result = barrier_votes;
+  barrier_votes = 0;
+  ready.swap(at_barrier);
+}
+
+// Makes a random ready thread the current one. Returns false if the block has ended or failed.
+bool choose_thread() {
+  if (failure || unfinished == 0) return false;
+  if (ready.empty()) {
+    if (int(at_barrier.size()) < unfinished) {
+      failure = "a lane named in a warp mask never arrived";
+      return false;
+    }
+    open_barrier();
+  }
+  const size_t choice = (generator() - generator.min()) * ready.size() >> 31;
+  current = std::exchange(ready[choice], ready.back());
+  ready.pop_back();
+  threadIdx = threads[current].index;
+  return true;
+}
+
+// Hands over straight to the next thread, which takes half the switches of a central loop.
 void yield() {
-  if (__sanitizer_start_switch_fiber) {
-    __sanitizer_start_switch_fiber(nullptr, scheduler_stack, scheduler_stack_size);
+  Context& self = threads[current].context;
+  if (!choose_thread()) {
+    switch_stacks(self, caller, caller_stack, caller_stack_size);
+  } else if (Thread& next = threads[current]; &next.context != &self) {
+    switch_stacks(self, next.context, next.stack, kStackBytes);
+  } else {
+    return;
   }
-  threads[current].context.switch_to(scheduler);
-  arrive_on_fiber();
-}
-
-void resume(Thread& thread) {
-  threadIdx = thread.index;
-  void* saved_stack = nullptr;
-  if (__sanitizer_start_switch_fiber) {
-    __sanitizer_start_switch_fiber(&saved_stack, thread.stack, kStackBytes);
-  }
-  scheduler.switch_to(thread.context);
-  if (__sanitizer_finish_switch_fiber) {
-    __sanitizer_finish_switch_fiber(saved_stack, nullptr, nullptr);
-  }
+  finish_switch();
 }
 
 // A fiber serves the same thread number in every block of a launch.
 void fiber_main() {
-  arrive_on_fiber();
+  finish_switch();
   for (;;) {
     running_kernel->call(arguments.data());
     --unfinished;
@@ -121,29 +145,14 @@ std::vector<unsigned> random_order(size_t count) {
   return order;
 }
 
-void open_barrier() {
-  for (int number : at_barrier) threads[number].result = barrier_votes;
-  barrier_votes = 0;
-  ready.swap(at_barrier);
-}
-
 void run_block_on_fibers() {
   ready.resize(thread_count);
   std::iota(ready.begin(), ready.end(), 0);
   unfinished = thread_count;
-  while (unfinished && !failure) {
-    if (ready.empty()) {
-      if (int(at_barrier.size()) < unfinished) {
-        failure = "a lane named in a warp mask never arrived";
-        return;
-      }
-      open_barrier();
-    }
-    std::swap(ready[uint32_t(generator()) % uint32_t(ready.size())], ready.back());
-    current = ready.back();
-    ready.pop_back();
-    resume(threads[current]);
-  }
+  choose_thread();
+  caller_stack = nullptr;
+  switch_stacks(caller, threads[current].context, threads[current].stack, kStackBytes);
+  finish_switch();
 }
 
 bool has_lane(unsigned mask, int lane) { return mask >> lane & 1; }
@@ -258,6 +267,6 @@ unsigned long long simt_warp(WarpOperation operation, unsigned mask, unsigned lo
 
 void simt_fail(const char* reason) {
   failure = reason;
-  yield();  // the scheduler abandons the launch
+  yield();  // never comes back: the launch is abandoned
   abort();
 }
