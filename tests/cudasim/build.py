@@ -23,7 +23,7 @@ def run_tool(*command):
     """Return a build tool's output. It runs without the sanitizers that this process preloads."""
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     try:
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     except FileNotFoundError:
         raise BuildError(
             f"The CUDA simulator needs {command[0]}. Install a C++ compiler, or set CXX."

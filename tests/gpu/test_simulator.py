@@ -41,7 +41,9 @@ def run_python(code, env=None):
         "from tests.gpu.test_simulator import kernel\n"
     )
     command = [sys.executable, "-c", preamble + code]
-    return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=300, check=False
+    )
 
 
 # Streams
@@ -130,8 +132,11 @@ def test_wrong_device_is_refused(cupy):
     "access",
     [
         "import ctypes; ctypes.string_at(words.data.ptr, 4)",
-        "cupy.cuda.Device(1).use(); kernel(cupy, 'reverse')((1,), (64,), (words.data, np.int32(1)))"
-        "; cupy.cuda.Device(1).synchronize()",
+        (
+            "cupy.cuda.Device(1).use()\n"
+            "kernel(cupy, 'reverse')((1,), (64,), (words.data, np.int32(1)))\n"
+            "cupy.cuda.Device(1).synchronize()"
+        ),
     ],
     ids=["host", "other device"],
 )
