@@ -1,0 +1,236 @@
+// Argument checks and GIL release only. gpuarr/_native.pyi documents the interface.
+#include <fcntl.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cerrno>
+#include <stdexcept>
+#include <system_error>
+
+#include "cpu/choice.h"
+#include "cpu/chunk_encoder.h"
+#include "cpu/chunk_reader.h"
+#include "cpu/kernels.h"
+
+namespace nb = nanobind;
+using namespace gpuarr;
+
+namespace {
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+// A contiguous Python buffer. Must be made and destroyed with the GIL held.
+class Bytes {
+ public:
+  explicit Bytes(nb::handle object, int flags = PyBUF_SIMPLE) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags)) throw nb::python_error();
+  }
+  Bytes(const Bytes&) = delete;
+  ~Bytes() { PyBuffer_Release(&view_); }
+
+  u8* data() const { return static_cast<u8*>(view_.buf); }
+  size_t size() const { return size_t(view_.len); }
+
+  template <class T>
+  const T* items() const {
+    require(size() % sizeof(T) == 0 && (!size() || uintptr_t(data()) % alignof(T) == 0),
+            "expected an aligned int64 array");
+    return static_cast<const T*>(view_.buf);
+  }
+
+ private:
+  Py_buffer view_;
+};
+
+ChunkLayout checked_layout(u32 item, u32 pixel, u32 block, u32 strip, u32 strips) {
+  require(item && pixel && block && strip && strips, "a chunk layout has no zero sizes");
+  require(pixel % item == 0 && block % pixel == 0 && strip % pixel == 0, "sizes must nest");
+  require(pixel == item || pixel <= kMaxPlanes, "a pixel has at most 16 bytes");
+  constexpr u64 kLimit = 0x7FFF0000;  // Blosc2's sizes are 32-bit and signed
+  require(strip < kLimit && block < kLimit && u64(strips) * strip < kLimit,
+          "the chunk is too large");
+  const ChunkLayout layout = {item, pixel, block, strip, strips};
+  require(layout.blocks() < 1 << 24 && layout.max_stored_bytes() < kLimit,
+          "the chunk is too large");
+  return layout;
+}
+
+u32 checked_filled(const ChunkLayout& layout, size_t size) {
+  require(size && size <= layout.chunk_bytes() && size % layout.pixel_bytes == 0,
+          "the data does not fit the chunk");
+  return u32(size);
+}
+
+void require_capacity(const ChunkLayout& layout, const Bytes& out) {
+  require(out.size() >= encode_capacity(layout), "the output buffer is too small");
+}
+
+nb::object view_of(const u8* data, size_t size, int access) {
+  char* const start = const_cast<char*>(reinterpret_cast<const char*>(data));
+  PyObject* view = PyMemoryView_FromMemory(start, Py_ssize_t(size), access);
+  if (!view) throw nb::python_error();
+  return nb::steal(view);
+}
+
+struct Reader {
+  Bytes addresses;
+  ChunkTable table;
+
+  Reader(const ChunkLayout& layout, u32 salt, int descriptor, nb::handle chunk_addresses,
+         bool verify)
+      : addresses(chunk_addresses),
+        table{layout, salt, descriptor, addresses.items<i64>(), addresses.size() / sizeof(i64),
+              verify} {}
+
+  void read(nb::handle range_rows, nb::handle target, bool zeroed, nb::handle decode_stock) const {
+    const Bytes ranges(range_rows), out(target, PyBUF_WRITABLE);
+    const Range* const items = ranges.items<Range>();
+    const StockDecoder stock = [&](const u8* chunk, size_t chunk_bytes, u8* decoded, size_t size) {
+      nb::gil_scoped_acquire held;
+      return nb::cast<bool>(decode_stock(view_of(chunk, chunk_bytes, PyBUF_READ),
+                                         view_of(decoded, size, PyBUF_WRITE)));
+    };
+    nb::gil_scoped_release released;
+    read_ranges(table, items, ranges.size() / sizeof(Range), out.data(), out.size(), zeroed, stock);
+  }
+
+  Head head(u64 chunk) const {
+    nb::gil_scoped_release released;
+    return read_head(table, chunk, std::vector<u8>(table.layout.head_bytes()).data());
+  }
+};
+
+void translate(const std::exception_ptr& error, void* module) {
+  const auto raise = [&](const char* name, const nb::tuple& arguments) {
+    PyErr_SetObject(nb::handle(static_cast<PyObject*>(module)).attr(name).ptr(), arguments.ptr());
+  };
+  try {
+    std::rethrow_exception(error);
+  } catch (const Damage& damage) {
+    raise("Damage", nb::make_tuple(damage.chunk, damage.what));
+  } catch (const NewerSubset& newer) {
+    raise("NewerSubset", nb::make_tuple(newer.version));
+  } catch (const std::system_error& failure) {
+    errno = failure.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
+}
+
+void bind_types(nb::module_& m) {
+  m.attr("Damage") = nb::steal(PyErr_NewException("gpuarr._native.Damage", nullptr, nullptr));
+  m.attr("NewerSubset") =
+      nb::steal(PyErr_NewException("gpuarr._native.NewerSubset", nullptr, nullptr));
+  nb::register_exception_translator(translate, m.ptr());
+
+  nb::enum_<Recipe>(m, "Recipe")
+      .value("raw", Recipe::raw)
+      .value("runs", Recipe::runs)
+      .value("planes", Recipe::planes)
+      .value("general", Recipe::general);
+  nb::class_<Coding>(m, "Coding")
+      .def(nb::init<Recipe, u32, bool>())
+      .def_ro("recipe", &Coding::recipe)
+      .def_ro("element_bytes", &Coding::element_bytes)
+      .def_ro("delta", &Coding::delta);
+  nb::class_<Choice>(m, "Choice")
+      .def_ro("coding", &Choice::coding)
+      .def_ro("try_general", &Choice::try_general)
+      .def_ro("sample_block", &Choice::sample_block);
+  nb::class_<Head>(m, "Head")
+      .def_ro("coding", &Head::coding)
+      .def_ro("filled", &Head::filled)
+      .def_ro("stored_bytes", &Head::stored_bytes);
+  nb::class_<ChunkLayout>(m, "ChunkLayout")
+      .def("__init__",
+           [](ChunkLayout* self, u32 item, u32 pixel, u32 block, u32 strip, u32 strips) {
+             new (self) ChunkLayout(checked_layout(item, pixel, block, strip, strips));
+           })
+      .def_ro("item_bytes", &ChunkLayout::item_bytes)
+      .def_ro("pixel_bytes", &ChunkLayout::pixel_bytes)
+      .def_ro("block_bytes", &ChunkLayout::block_bytes)
+      .def_ro("strip_bytes", &ChunkLayout::strip_bytes)
+      .def_ro("strips", &ChunkLayout::strips)
+      .def_prop_ro("type_bytes", &ChunkLayout::type_bytes)
+      .def_prop_ro("blocks", &ChunkLayout::blocks)
+      .def_prop_ro("head_bytes", &ChunkLayout::head_bytes)
+      .def_prop_ro("capacity", &encode_capacity)
+      .def("block_start", &ChunkLayout::block_start)
+      .def("block_of", &ChunkLayout::block_of);
+  nb::class_<Reader>(m, "Reader")
+      .def(nb::init<const ChunkLayout&, u32, int, nb::handle, bool>())
+      .def("read", &Reader::read)
+      .def("head", &Reader::head);
+}
+
+void bind_encoding(nb::module_& m) {
+  m.def("choose", [](const ChunkLayout& layout, nb::handle source) {
+    const Bytes data(source);
+    nb::gil_scoped_release released;
+    return choose_coding(layout, data.data(), checked_filled(layout, data.size()));
+  });
+  m.def("encode", [](const ChunkLayout& layout, const Coding& coding, u32 salt, u64 index,
+                     nb::handle source, nb::handle target) {
+    const Bytes data(source), out(target, PyBUF_WRITABLE);
+    require_capacity(layout, out);
+    const u32 filled = checked_filled(layout, data.size());
+    nb::gil_scoped_release released;
+    return encode_chunk(layout, coding, {salt, index}, data.data(), filled, out.data());
+  });
+  m.def("adopt", [](const ChunkLayout& layout, u32 salt, u64 index, nb::handle source,
+                    size_t filled, nb::handle target) {
+    const Bytes stock(source), out(target, PyBUF_WRITABLE);
+    require_capacity(layout, out);
+    nb::gil_scoped_release released;
+    return adopt_chunk(layout, {salt, index}, stock.data(), stock.size(),
+                       checked_filled(layout, filled), out.data());
+  });
+  m.def("round_floats",
+        [](nb::handle source, u32 item_bytes, u32 mantissa_bits, u32 dropped, nb::handle target) {
+          const Bytes data(source), out(target, PyBUF_WRITABLE);
+          require(item_bytes == 2 || item_bytes == 4 || item_bytes == 8, "unknown float size");
+          require(dropped && dropped <= mantissa_bits && mantissa_bits < 8 * item_bytes - 1,
+                  "bad bit counts");
+          require(out.size() == data.size() && data.size() % item_bytes == 0, "the sizes differ");
+          nb::gil_scoped_release released;
+          kernels().round_floats(data.data(), data.size(), item_bytes, mantissa_bits, dropped,
+                                 out.data());
+        });
+}
+
+// Releasing the GIL for a small buffer costs more than the checksum does.
+u32 checksum(u32 (*function)(const u8*, size_t), nb::handle source) {
+  const Bytes data(source);
+  if (data.size() < 128 << 10) return function(data.data(), data.size());
+  nb::gil_scoped_release released;
+  return function(data.data(), data.size());
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);
+  bind_types(m);
+  bind_encoding(m);
+  m.def("crc32c", [](nb::handle data) { return checksum(kernels().crc32c, data); });
+  m.def("fletcher32", [](nb::handle data) { return checksum(kernels().fletcher32, data); });
+  m.def("position_key",
+        [](u32 salt, u64 chunk, u32 block) { return position_key(salt, chunk, block); });
+  m.def("available_kernels", &available_kernels);
+  m.def("current_kernels", [] { return kernels().name; });
+  m.def("use_kernels", &use_kernels);
+  m.def("write_back", []([[maybe_unused]] int descriptor, [[maybe_unused]] i64 offset,
+                         [[maybe_unused]] i64 size, [[maybe_unused]] bool wait) {
+#ifdef __linux__
+    nb::gil_scoped_release released;
+    const unsigned waiting = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER;
+    // Waiting consumes a write error that a later fsync would have reported, so report it here.
+    if (sync_file_range(descriptor, offset, size, SYNC_FILE_RANGE_WRITE | (wait ? waiting : 0)) &&
+        (errno == EIO || errno == ENOSPC || errno == EDQUOT)) {
+      throw std::system_error(errno, std::generic_category());
+    }
+#endif
+  });
+}

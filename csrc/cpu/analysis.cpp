@@ -1,0 +1,115 @@
+#include "analysis.h"
+
+#include <numeric>
+
+#include "kernels.h"
+
+namespace gpuarr {
+namespace {
+
+// The shared coding functions branch on small counts, which a CPU predicts badly.
+struct SmallCounts {
+  static constexpr u32 kLimit = 512;
+  CodedCount literals[kLimit] = {}, repeats[kLimit] = {};
+  SmallCounts() {
+    for (u32 count = 0; count < kLimit; count++) literals[count] = code_literals(count);
+    for (u32 count = 3; count < kLimit; count++) repeats[count] = code_repeats(count);
+  }
+  CodedRun code(Run run) const {
+    return {run.literals < kLimit ? literals[run.literals] : code_literals(run.literals),
+            run.repeats < kLimit ? repeats[run.repeats] : code_repeats(run.repeats)};
+  }
+};
+const SmallCounts kSmallCounts;
+
+// Bit i is set where marks i to i + kMinRepeats - 1 all are.
+u64 run_starts(u64 marks, u64 next_marks) {
+  static_assert(kMinRepeats == 7);
+  __extension__ unsigned __int128 wide = next_marks;
+  wide = wide << 64 | marks;
+  wide &= wide >> 1;
+  wide &= wide >> 2;
+  return u64(wide & wide >> 3);
+}
+
+}  // namespace
+
+Histogram count_bytes(const u8* data, u32 size) {
+  // Equal neighbours would queue on one counter, so they are dealt to separate tables.
+  constexpr u32 kTables = 8;
+  static_assert(2 * kMaxStreamBytes / kTables < 0x10000);
+  u16 tables[kTables][256 + 8] = {};
+  const u8* const end = data + size;
+  for (; end - data >= 8; data += 8) {
+    const u32 low = load32(data), high = load32(data + 4);
+    for (u32 i = 0; i < 4; i++) {
+      tables[i][low >> 8 * i & 255]++;
+      tables[4 + i][high >> 8 * i & 255]++;
+    }
+  }
+  Histogram counts = {};
+  for (const auto& table : tables) {
+    for (u32 symbol = 0; symbol < 256; symbol++) counts[symbol] += table[symbol];
+  }
+  for (; data != end; data++) counts[*data]++;
+  return counts;
+}
+
+u64 huffman_cost(const Histogram& counts) {
+  const u32 total = std::accumulate(counts.begin(), counts.end(), 0u);
+  u64 cost = 0;
+  for (const u32 count : counts) cost += count ? symbol_cost(count, total) : 0;
+  return cost;
+}
+
+Probe probe_stream(const u8* data, u32 size) {
+  if (size < 8 * kProbeBytes) return {false, true};
+  u16 counts[256] = {};
+  u32 flat_words = 0;
+  const u32 stride = (size - kProbePieceBytes) / (kProbePieces - 1);
+  for (u32 piece = 0; piece < kProbePieces; piece++, data += stride) {
+    for (u32 i = 0; i < kProbePieceBytes; i++) counts[data[i]]++;
+    for (u32 i = 0; i < kProbePieceBytes; i += 8) {
+      flat_words += load_le<8>(data + i) == data[i] * 0x0101010101010101ull;
+    }
+  }
+  u32 sum_of_squares = 0;
+  for (const u32 count : counts) sum_of_squares += count * count;
+  return {looks_like_noise(sum_of_squares), flat_words >= kProbeBytes / 8 / 8};
+}
+
+RunScan scan_runs(const u8* data, u32 size, u8* literals, CodedRun* runs, Histogram* removed) {
+  u64 marks[kMaxStreamBytes / 64 + 1];
+  const u32 words = divide_up(size, 64u);
+  kernels().mark_repeats(data, size, marks);
+  marks[words] = 0;
+
+  u32 literal_count = 0, run_count = 0, done = 0, run_start = 0;
+  u64 inside = 0;  // all ones within a run
+  for (u32 word = 0; word < words; word++) {
+    if ((marks[word] & marks[word + 1] & inside) == ~u64(0)) continue;
+    const u64 starts = run_starts(marks[word], marks[word + 1]);
+    for (u64 edges = starts ^ (starts << 1 | (inside & 1)); edges; edges &= edges - 1) {
+      const u32 position = 64 * word + u32(__builtin_ctzll(edges));
+      inside = ~inside;
+      if (inside) {
+        run_start = position;
+        continue;
+      }
+      const Run run = {run_start - done, position + kMinRepeats - 1 - run_start};
+      if (run.literals <= kLiteralSlack && done + kLiteralSlack <= size) {
+        std::memcpy(literals + literal_count, data + done, kLiteralSlack);
+      } else {
+        std::memcpy(literals + literal_count, data + done, run.literals);
+      }
+      if (removed) (*removed)[data[run_start]] += run.repeats;
+      runs[run_count++] = kSmallCounts.code(run);
+      literal_count += run.literals;
+      done = run_start + run.repeats;
+    }
+  }
+  std::memcpy(literals + literal_count, data + done, size - done);
+  return {literal_count + size - done, run_count};
+}
+
+}  // namespace gpuarr

@@ -1,0 +1,37 @@
+// Decodes blocks in gpuarr's subset of zstd. Safe on any input.
+#pragma once
+
+#include "../format/chunk.h"
+#include "../format/runs.h"
+#include "huffman_loops.h"
+
+namespace gpuarr {
+
+class BlockDecoder {
+ public:
+  // Fills `out` with `size` bytes, or returns false. `zeroed` promises that `out` is all zero,
+  // which spares writing zeros to it.
+  bool decode(const Coding& coding, const u8* stored, u32 stored_bytes, u8* out, u32 size,
+              bool zeroed);
+
+ private:
+  // The description that a table was last built from: neighbouring blocks often repeat it.
+  struct Described {
+    u32 size = 0;
+    u8 bytes[256];
+    bool starts(const u8* data, u32 available) const;
+    void remember(const u8* data, u32 described_bytes);
+  };
+
+  bool decode_frame(const u8* frame, u32 frame_bytes, u8* out, u32 size, bool zeroed);
+  bool decode_literals(const u8* data, const Frame& frame, u8* out);
+
+  Described huffman_source_, runs_source_;
+  DescriptionReader description_;
+  HuffmanLookup lookup_;
+  RunDecoders run_tables_;
+  u8 literals_[kMaxStreamBytes];
+  alignas(64) u8 planes_[kMaxStreamBytes];
+};
+
+}  // namespace gpuarr

@@ -1,0 +1,16 @@
+// Picks a chunk's recipe from a small sample of it.
+#pragma once
+
+#include "../format/chunk.h"
+
+namespace gpuarr {
+
+struct Choice {
+  Coding coding;     // the best native one, or `general` if the layout allows none
+  bool try_general;  // the sample has repeats that a matching compressor might gain from
+  u32 sample_block;  // a block that is fit for that trial
+};
+
+Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled);
+
+}  // namespace gpuarr

@@ -1,0 +1,217 @@
+#include "chunk_reader.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <stdexcept>
+#include <system_error>
+#include <vector>
+
+#include "block_decoder.h"
+#include "kernels.h"
+#include "scratch.h"
+
+namespace gpuarr {
+namespace {
+
+// Neighbouring blocks are read together, in pieces that still fit a core's cache. Stock Blosc2
+// has a cost for each call, so it gets larger ones.
+constexpr u32 kReadBytes = 128 << 10;
+constexpr u32 kStockReadBytes = 2 << 20;
+constexpr u32 kStockDecodedBytes = 4 << 20;
+
+// The part of a range that lies in one block.
+struct Cut {
+  u64 chunk;
+  u32 block;
+  u32 offset;
+  u32 size;
+  u8* target;
+};
+
+struct ReaderScratch {
+  BlockDecoder decoder;
+  Buffer head, stored, decoded;
+};
+
+void read_exactly(const ChunkTable& table, u64 chunk, u32 offset, u8* out, size_t size) {
+  if (table.addresses[chunk] < 0) throw Damage{chunk, "the chunk is missing"};
+  if (table.addresses[chunk] >> 62) throw Damage{chunk, "the chunk lies outside the file"};
+  for (i64 at = table.addresses[chunk] + offset; size;) {
+    const ssize_t got = pread(table.descriptor, out, size, at);
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) throw std::system_error(errno, std::generic_category());
+    if (!got) throw Damage{chunk, "the file ends too early"};
+    at += got, out += got, size -= size_t(got);
+  }
+}
+
+bool checksum_holds(const ChunkTable& table, u64 chunk, u32 block, const u8* data, size_t size,
+                    const u8* field) {
+  return !table.verify ||
+         (kernels().crc32c(data, size) ^ position_key(table.salt, chunk, block)) == load32(field);
+}
+
+std::vector<Cut> cut_ranges(const ChunkTable& table, const Range* ranges, size_t count, u8* out,
+                            size_t out_bytes) {
+  const ChunkLayout& layout = table.layout;
+  const u64 chunk_bytes = layout.chunk_bytes();
+  const auto within = [](i64 start, i64 size, u64 limit) {
+    return start >= 0 && size >= 0 && u64(start) + u64(size) <= limit;
+  };
+  std::vector<Cut> cuts;
+  for (const Range* range = ranges; range != ranges + count; range++) {
+    if (!within(range->start, range->size, table.chunks * chunk_bytes) ||
+        !within(range->target, range->size, out_bytes)) {
+      throw std::out_of_range("a range lies outside the array or the output");
+    }
+    for (u64 done = 0; done < u64(range->size);) {
+      const u64 at = u64(range->start) + done;
+      const u32 position = u32(at % chunk_bytes), block = layout.block_of(position);
+      const u32 offset = position - layout.block_start(block);
+      const u32 size = u32(std::min<u64>(layout.block_filled(block, u32(chunk_bytes)) - offset,
+                                         u64(range->size) - done));
+      cuts.push_back({at / chunk_bytes, block, offset, size, out + range->target + done});
+      done += size;
+    }
+  }
+  const auto earlier = [](const Cut& a, const Cut& b) {
+    return a.chunk != b.chunk ? a.chunk < b.chunk : a.block < b.block;
+  };
+  if (!std::is_sorted(cuts.begin(), cuts.end(), earlier))
+    std::sort(cuts.begin(), cuts.end(), earlier);
+  return cuts;
+}
+
+// Serves the cuts of one chunk.
+class ChunkReading {
+ public:
+  ChunkReading(const ChunkTable& table, u64 chunk, bool zeroed, const StockDecoder& decode_stock)
+      : table_(table),
+        layout_(table.layout),
+        chunk_(chunk),
+        zeroed_(zeroed),
+        decode_stock_(decode_stock),
+        scratch_(thread_scratch<ReaderScratch>()),
+        head_bytes_(scratch_.head.reserve(layout_.head_bytes())),
+        head_(read_head(table, chunk, head_bytes_)) {}
+
+  // Serves the cuts in the next stretch of neighbouring blocks, and returns the first one left.
+  const Cut* serve_next(const Cut* first, const Cut* end) {
+    const bool stock = head_.coding.recipe == Recipe::general;
+    const Cut* last = first;
+    for (; last != end && last->chunk == chunk_; last++) {
+      if (last != first && last->block != last[-1].block) {
+        if (last->block != last[-1].block + 1) break;
+        if (start(last->block + 1) - start(first->block) > (stock ? kStockReadBytes : kReadBytes))
+          break;
+        if (stock && (last->block - first->block) * layout_.block_bytes >= kStockDecodedBytes)
+          break;
+      }
+      if (layout_.block_start(last->block) + last->offset + last->size > head_.filled) {
+        throw Damage{chunk_, "the chunk holds fewer rows than the array"};
+      }
+    }
+    stock ? serve_stock(first, last) : serve_native(first, last);
+    return last;
+  }
+
+ private:
+  u32 start(u32 block) const { return stored_block_start(layout_, head_bytes_, block); }
+
+  // Reads and checks blocks [first, end), after `headroom` spare bytes.
+  u8* fetch(u32 first, u32 end, size_t headroom) {
+    const u32 base = start(first), size = start(end) - base;
+    u8* const buffer = scratch_.stored.reserve(headroom + std::max(size, kReadBytes));
+    read_exactly(table_, chunk_, base, buffer + headroom, size);
+    for (u32 block = first; block < end; block++) {
+      if (!checksum_holds(table_, chunk_, block, buffer + headroom + start(block) - base,
+                          start(block + 1) - start(block),
+                          head_bytes_ + layout_.crc_field(block))) {
+        throw Damage{chunk_, "a block does not match its checksum"};
+      }
+    }
+    return buffer;
+  }
+
+  void serve_native(const Cut* cut, const Cut* end) {
+    const u32 size = layout_.block_bytes, base = start(cut->block);
+    const u8* const stored = fetch(cut->block, end[-1].block + 1, 0);
+    while (cut != end) {
+      const u32 block = cut->block;
+      const bool in_place = cut->size == size;
+      u8* const decoded = in_place ? cut++->target : scratch_.decoded.reserve(size);
+      if (!scratch_.decoder.decode(head_.coding, stored + start(block) - base,
+                                   start(block + 1) - start(block), decoded, size,
+                                   in_place && zeroed_)) {
+        throw Damage{chunk_, "a block cannot be decoded"};
+      }
+      for (; cut != end && cut->block == block; cut++) {
+        std::memmove(cut->target, decoded + cut->offset, cut->size);
+      }
+    }
+  }
+
+  // Presents the blocks to stock Blosc2 as a chunk of their own.
+  void serve_stock(const Cut* cuts, const Cut* end) {
+    const u32 size = layout_.block_bytes, first = cuts->block, blocks = end[-1].block + 1 - first;
+    const u32 headroom = layout_.start_field(blocks), shift = headroom - start(first);
+    u8* const chunk = fetch(first, first + blocks, headroom);
+    std::memcpy(chunk, head_bytes_, kBloscHeaderBytes);
+    write_chunk_sizes(size, blocks, start(first + blocks) + shift, chunk);
+    bool in_place = size_t(end - cuts) == blocks;
+    for (u32 i = 0; i < blocks; i++) {
+      store_le<4>(chunk + layout_.start_field(i), start(first + i) + shift);
+      in_place = in_place && cuts[i].size == size && cuts[i].target - cuts->target == i64(i) * size;
+    }
+    u8* const decoded = in_place ? cuts->target : scratch_.decoded.reserve(size_t(blocks) * size);
+    if (!decode_stock_(chunk, start(first + blocks) + shift, decoded, size_t(blocks) * size)) {
+      throw Damage{chunk_, "a block cannot be decoded"};
+    }
+    for (const Cut* cut = cuts; !in_place && cut != end; cut++) {
+      std::memcpy(cut->target, decoded + size_t(cut->block - first) * size + cut->offset,
+                  cut->size);
+    }
+  }
+
+  const ChunkTable& table_;
+  const ChunkLayout& layout_;
+  const u64 chunk_;
+  const bool zeroed_;
+  const StockDecoder& decode_stock_;
+  ReaderScratch& scratch_;
+  u8* const head_bytes_;
+  const Head head_;
+};
+
+}  // namespace
+
+Head read_head(const ChunkTable& table, u64 chunk, u8* bytes) {
+  const ChunkLayout& layout = table.layout;
+  if (chunk >= table.chunks) throw std::out_of_range("no such chunk");
+  read_exactly(table, chunk, 0, bytes, layout.head_bytes());
+  const u32 covered = layout.head_crc_field();
+  if (!checksum_holds(table, chunk, kHeadBlock, bytes, covered, bytes + covered)) {
+    throw Damage{chunk, "the chunk's header does not match its checksum"};
+  }
+  Head head;
+  const bool valid = parse_head(layout, bytes, head);
+  const u8* const mark = bytes + layout.mark_field();
+  if (load_le<2>(mark) == kChunkMark && mark[2] > kSubsetVersion) throw NewerSubset{mark[2]};
+  if (!valid) throw Damage{chunk, "the chunk's header is invalid"};
+  return head;
+}
+
+void read_ranges(const ChunkTable& table, const Range* ranges, size_t count, u8* out,
+                 size_t out_bytes, bool zeroed, const StockDecoder& decode_stock) {
+  const std::vector<Cut> cuts = cut_ranges(table, ranges, count, out, out_bytes);
+  const Cut* const end = cuts.data() + cuts.size();
+  for (const Cut* cut = cuts.data(); cut != end;) {
+    const u64 chunk = cut->chunk;
+    ChunkReading reading(table, chunk, zeroed, decode_stock);
+    while (cut != end && cut->chunk == chunk) cut = reading.serve_next(cut, end);
+  }
+}
+
+}  // namespace gpuarr

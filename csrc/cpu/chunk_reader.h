@@ -1,0 +1,47 @@
+// Reads byte ranges of an array from its chunks: only the blocks needed, each checked first.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#include "../format/chunk.h"
+
+namespace gpuarr {
+
+struct Damage {
+  u64 chunk;
+  const char* what;
+};
+
+struct NewerSubset {
+  u32 version;
+};
+
+// Where an array's chunks lie in an open file.
+struct ChunkTable {
+  ChunkLayout layout;
+  u32 salt;
+  int descriptor;
+  const i64* addresses;  // negative where a chunk is missing
+  u64 chunks;
+  bool verify;
+};
+
+// `start` counts through the chunks laid end to end, each at its full, unpadded size.
+struct Range {
+  i64 start;
+  i64 size;
+  i64 target;  // in the output
+};
+
+// Decodes a whole Blosc2 chunk with the stock library; false if that fails.
+using StockDecoder = std::function<bool(const u8* chunk, size_t chunk_bytes, u8* out, size_t size)>;
+
+// Ranges may come in any order and overlap. `zeroed` promises that `out` is all zero.
+void read_ranges(const ChunkTable& table, const Range* ranges, size_t count, u8* out,
+                 size_t out_bytes, bool zeroed, const StockDecoder& decode_stock);
+
+// Reads and checks a chunk's head into `bytes`, which has room for layout.head_bytes().
+Head read_head(const ChunkTable& table, u64 chunk, u8* bytes);
+
+}  // namespace gpuarr

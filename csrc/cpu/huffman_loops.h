@@ -1,0 +1,165 @@
+// Huffman bit packing and unpacking on the CPU.
+#pragma once
+
+#include "../format/stream.h"
+#include "loops.h"
+
+namespace gpuarr {
+
+// Maps the next 11 bits to all the symbols, up to six, whose codes lie wholly within them.
+// An entry's bytes are: bits used, symbols found, the symbols.
+struct HuffmanLookup {
+  static constexpr u32 kMaxSymbols = 6;
+  // The table for k bits starts at 1 << k. The shorter ones only serve to build the longest.
+  alignas(64) u64 entries[(2 << kMaxCodeBits) + 1];
+  u8 lengths[256];
+
+  const u8* table() const { return reinterpret_cast<const u8*>(entries + (1 << kMaxCodeBits)); }
+};
+
+namespace loops {
+
+constexpr u32 kCodesPerWord = 5;  // 5 * 11 bits and 7 left over fit in 64
+
+GPUARR_LOOP u8* huffman_encode(const u8* symbols, u32 count, const u64* codes, u8* out) {
+  // Bits enter at the top of `pending`. Summing whole entries sums their lengths in the low byte.
+  u64 pending = 0, pending_bits = 0;
+  const auto append = [&](u64 group, u64 group_bits) __attribute__((always_inline)) {
+    pending = pending >> (group_bits & 63) | (group & ~u64(255));
+    pending_bits = (pending_bits + group_bits) & 63;
+    store_le<8>(out, pending >> (-pending_bits & 63));
+    out += pending_bits / 8;
+    pending_bits %= 8;
+  };
+  const u8* at = symbols + count;
+  for (; count % kCodesPerWord; count--) {
+    const u64 code = codes[*--at];
+    append(code, code);
+  }
+  for (; at != symbols; at -= kCodesPerWord) {
+    u64 group = codes[at[-1]], group_bits = group;
+    for (int i = 2; i <= int(kCodesPerWord); i++) {
+      const u64 code = codes[at[-i]];
+      group = group >> (code & 63) | code;
+      group_bits += code;
+    }
+    append(group, group_bits);
+  }
+  append(u64(1) << 63, 1);
+  return out + (pending_bits != 0);
+}
+
+GPUARR_LOOP void huffman_prepare(const u8* lengths, HuffmanLookup& lookup) {
+  std::memcpy(lookup.lengths, lengths, 256);
+  u8 by_length[kMaxCodeBits + 1][256];
+  u32 counts[kMaxCodeBits + 1] = {};
+  for (u32 symbol = 0; symbol < 256; symbol++) {
+    if (const u32 length = lengths[symbol]) by_length[length][counts[length]++] = u8(symbol);
+  }
+  u32 shortest = 1;
+  while (!counts[shortest]) shortest++;
+
+  const auto prepend = [](u64 first, u64 rest) {
+    return ((rest & ~u64(0xFFFF)) << 8) + (rest & 0xFFFF) + first;
+  };
+  lookup.entries[1] = 0;
+  for (u32 bits = 1; bits <= kMaxCodeBits; bits++) {
+    if (bits < kMaxCodeBits && bits + larger(shortest, 2u) > kMaxCodeBits) continue;
+    // Short codes come last in canonical order, so the table fills from its end.
+    u64* const start = lookup.entries + (1 << bits);
+    u64* __restrict at = start + (1 << bits);
+    for (u32 length = shortest; length <= bits; length++) {
+      const size_t span = size_t(1) << (bits - length);
+      for (u32 i = counts[length]; i--;) {
+        const u64 first = u64(by_length[length][i]) << 16 | 1 << 8 | length;
+        at -= span;
+        if (length > 1 || bits == 1) {
+          for (size_t j = 0; j < span; j++) at[j] = prepend(first, lookup.entries[span + j]);
+        } else {
+          // A one-bit code gives up a second bit of look-ahead, which caps an entry at six.
+          for (size_t j = 0; j < span; j++) at[j] = prepend(first, lookup.entries[(span + j) / 2]);
+        }
+      }
+    }
+    std::memset(start, 0, size_t(at - start) * sizeof(u64));
+  }
+}
+
+// Reads one bit stream from its end. `window` holds the word at `in`, shifted left past the bits
+// already used, with a 1 below it whose place counts those bits.
+struct HuffmanCursor {
+  const u8* in;
+  u64 window;
+  u8* out;
+
+  GPUARR_LOOP void step(const u8* table) {
+    const u8* entry = table + (window >> (64 - kMaxCodeBits)) * sizeof(u64);
+    const u64 bits = entry[0], found = entry[1], symbols = load_le<8>(entry + 2);
+    window <<= bits & 63;
+    store_le<8>(out, symbols);
+    out += found;
+  }
+  GPUARR_LOOP void refill() {
+    const u64 used = u64(__builtin_ctzll(window));
+    in -= used / 8;
+    window = (load_le<8>(in) | 1) << used % 8;
+  }
+  // How many rounds of five steps and a refill cannot leave the buffers.
+  GPUARR_LOOP size_t safe_rounds(const u8* in_floor, const u8* out_end) const {
+    const size_t room = size_t(out_end - out);
+    if (room < 8) return 0;
+    return smaller(size_t(in - in_floor) / 7,
+                   (room - 8) / (kCodesPerWord * HuffmanLookup::kMaxSymbols));
+  }
+};
+
+GPUARR_LOOP bool huffman_finish(const HuffmanLookup& lookup, HuffmanCursor cursor, const u8* start,
+                                const u8* in_floor, const u8* out_end) {
+  while (cursor.safe_rounds(in_floor, out_end)) {
+    for (u32 i = 0; i < kCodesPerWord; i++) cursor.step(lookup.table());
+    cursor.refill();
+  }
+  const auto bits_left = [&] {
+    return 8 * (cursor.in + 8 - start) - __builtin_ctzll(cursor.window);
+  };
+  while (cursor.out != out_end) {
+    if (bits_left() <= 0) return false;
+    const u8 symbol = lookup.table()[(cursor.window >> (64 - kMaxCodeBits)) * sizeof(u64) + 2];
+    *cursor.out++ = symbol;
+    cursor.window <<= lookup.lengths[symbol];
+    cursor.refill();
+  }
+  return bits_left() == 0;
+}
+
+GPUARR_LOOP bool huffman_decode(const HuffmanLookup& lookup, const u8* const* quarters, u32 count,
+                                u8* out) {
+  for (u32 q = 0; q < 4; q++) {
+    if (bits_below_mark(quarters[q], u32(quarters[q + 1] - quarters[q])) < 0) return false;
+  }
+  const u8* const in_floor = quarters[0] - 16;
+  const u8* const table = lookup.table();
+  const auto out_at = [&](u32 q) { return out + quarter_start(count, q); };
+  const auto open = [&](u32 q) {
+    const u8* in = quarters[q + 1] - 8;
+    return HuffmanCursor{in, (load_le<8>(in) | 1) << (8 - top_bit(in[7])), out_at(q)};
+  };
+  HuffmanCursor a = open(0), b = open(1), c = open(2), d = open(3);
+  while (size_t rounds = smaller(
+             smaller(a.safe_rounds(in_floor, out_at(1)), b.safe_rounds(in_floor, out_at(2))),
+             smaller(c.safe_rounds(in_floor, out_at(3)), d.safe_rounds(in_floor, out_at(4))))) {
+    for (; rounds; rounds--) {
+#pragma GCC unroll 5
+      for (u32 i = 0; i < kCodesPerWord; i++)
+        a.step(table), b.step(table), c.step(table), d.step(table);
+      a.refill(), b.refill(), c.refill(), d.refill();
+    }
+  }
+  return huffman_finish(lookup, a, quarters[0], in_floor, out_at(1)) &&
+         huffman_finish(lookup, b, quarters[1], in_floor, out_at(2)) &&
+         huffman_finish(lookup, c, quarters[2], in_floor, out_at(3)) &&
+         huffman_finish(lookup, d, quarters[3], in_floor, out_at(4));
+}
+
+}  // namespace loops
+}  // namespace gpuarr

@@ -1,0 +1,48 @@
+// The inner loops, in one table per instruction set. All tables give the same bytes.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "../format/base.h"
+
+namespace gpuarr {
+
+struct HuffmanLookup;
+
+struct Kernels {
+  const char* name;
+
+  // Splits `count` elements into planes of `count` bytes; with `delta`, each plane holds the
+  // differences between neighbours.
+  void (*shuffle)(const u8* elements, u32 count, u32 element_bytes, bool delta, u8* planes);
+  void (*unshuffle)(const u8* const* planes, u32 count, u32 element_bytes, bool delta, u8* out);
+
+  // Sets bit i of `marks` where data[i] == data[i - 1], and clears the rest of the last word.
+  void (*mark_repeats)(const u8* data, u32 size, u64* marks);
+
+  // `codes` holds each symbol's code in the top bits and its length in the low byte.
+  // Returns the end of the bit stream, and may write 8 bytes past it.
+  u8* (*huffman_encode)(const u8* symbols, u32 count, const u64* codes, u8* out);
+  // `quarters` are the five bounds of four bit streams, with 16 readable bytes before the first.
+  bool (*huffman_decode)(const HuffmanLookup& lookup, const u8* const* quarters, u32 count,
+                         u8* out);
+  void (*huffman_prepare)(const u8* lengths, HuffmanLookup& lookup);
+
+  u32 (*crc32c)(const u8* data, size_t size);
+  u32 (*fletcher32)(const u8* data, size_t size);
+  void (*round_floats)(const u8* in, size_t size, u32 item_bytes, u32 mantissa_bits, u32 dropped,
+                       u8* out);
+};
+
+// The table in use: the fastest that this CPU runs, unless use_kernels chose another.
+const Kernels& kernels();
+std::vector<std::string> available_kernels();
+void use_kernels(const std::string& name);
+
+Kernels portable_kernels();
+// Replaces what this CPU can do faster. False if it can do nothing faster.
+bool accelerate(Kernels& table);
+
+}  // namespace gpuarr

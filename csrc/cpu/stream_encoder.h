@@ -1,0 +1,43 @@
+// Writes streams in gpuarr's subset of zstd.
+#pragma once
+
+#include "analysis.h"
+
+namespace gpuarr {
+
+// A stream may be tried at up to this much more than its raw size before it is stored raw.
+constexpr u32 kEncoderSlack = kMaxStreamBytes / 2 + 1024;
+
+u8* write_raw_stream(const u8* data, u32 size, u8* out);
+
+struct ScannedStream {
+  const u8* data;
+  u32 size;
+  const u8* literals;
+  u32 literal_count;
+  const CodedRun* runs;
+  u32 run_count;
+};
+
+class StreamEncoder {
+ public:
+  // Builds the tables for `streams` streams that together have these literals and runs.
+  void prepare(const Histogram& literals, const CodedRun* runs, u32 run_count, u32 streams);
+  u8* write(const ScannedStream& stream, u8* out) const;
+
+  // One stream with tables of its own, in whichever form is smallest.
+  u8* write_plane(const u8* data, u32 size, u8* out);
+
+ private:
+  void prepare_huffman(const Histogram& literals);
+  u8* write_literals(const u8* literals, u32 count, u8* out) const;
+
+  u64 codes_[256];
+  u32 description_bytes_;  // 0 where literals are better left raw
+  DescriptionWriter description_;
+  RunTables run_tables_;
+  u8 plane_literals_[kMaxStreamBytes + kLiteralSlack];
+  CodedRun plane_runs_[kMaxRuns];
+};
+
+}  // namespace gpuarr
