@@ -1,0 +1,1 @@
+"""The `runs`, `planes` and `raw` recipes as CUDA kernels."""

@@ -1,0 +1,74 @@
+"""Finds the kernels' source and compiles it through NVRTC."""
+
+import functools
+import re
+import threading
+from pathlib import Path
+from typing import Any
+
+from gpuarr.errors import DeviceError
+
+NVRTC_OPTIONS = ("--std=c++17",)
+
+_PACKAGE = Path(__file__).parents[2]
+_INCLUDE = re.compile(r'^#include "([^"]+)".*$', re.MULTILINE)
+_modules: dict[tuple[str, int], Any] = {}
+_compiling = threading.Lock()
+
+
+def kernel_folder() -> Path:
+    """Return csrc/cuda: the copy in an installed package, or else the checkout's."""
+    for root in (_PACKAGE, _PACKAGE.parent):
+        if (root / "csrc" / "cuda").is_dir():
+            return root / "csrc" / "cuda"
+    raise DeviceError(f"the CUDA kernels' source is missing from {_PACKAGE}: reinstall gpuarr")
+
+
+@functools.cache
+def kernel_source(name: str) -> str:
+    """Return a file such as "encode.cu" with its headers inlined.
+
+    CuPy keys its cache on this text, so a changed header can never meet a stale build.
+    """
+    seen: set[Path] = set()
+
+    def inline(path: Path) -> str:
+        if path in seen:
+            return ""
+        seen.add(path)
+        text = path.read_text(encoding="utf-8").replace("#pragma once\n", "")
+        return _INCLUDE.sub(lambda match: inline((path.parent / match[1]).resolve()), text)
+
+    return inline((kernel_folder() / name).resolve())
+
+
+def load_module(name: str) -> Any:
+    """Return the compiled `cupy.RawModule` of a file such as "encode.cu" on the current device."""
+    import cupy
+
+    key = (name, cupy.cuda.runtime.getDevice())
+    with _compiling:
+        if key not in _modules:
+            _modules[key] = _compile(cupy, name)
+        return _modules[key]
+
+
+def _compile(cupy: Any, name: str) -> Any:
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        cuda_12 = cupy.cuda.runtime.runtimeGetVersion() < 13000
+        package = "nvidia-cuda-nvrtc-cu12" if cuda_12 else "nvidia-cuda-nvrtc"
+        raise DeviceError(
+            f'engine="gpu" compiles its kernels with NVRTC, which did not load ({error}). '
+            f'Run `pip install {package}`, or use engine="cpu".'
+        ) from error
+    module = cupy.RawModule(code=kernel_source(name), options=NVRTC_OPTIONS)
+    try:
+        module.compile()
+    except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
+        raise DeviceError(
+            f"{name} did not compile or load on this GPU. Update NVRTC and the NVIDIA driver, "
+            f'or use engine="cpu". The cause: {error}'
+        ) from error
+    return module
