@@ -189,30 +189,47 @@ struct RunDecoders {
   }
 };
 
-// Calls take(run) for each run in order, until it returns false. The runs are unchecked: `take`
-// must bound them. True if all were taken and the bit stream was used up exactly.
-template <class LiteralRanges, class RepeatRanges, class Take>
-GPUARR_SHARED bool read_runs(const RunDecoders& tables, const u8* data, u32 size, u32 count,
-                             LiteralRanges literal_ranges, RepeatRanges repeat_ranges, Take take) {
-  BackwardReader reader(data, size);
-  u32 literal_state = reader.read(tables.literals.log);
-  u32 repeat_state = reader.read(tables.repeats.log);
-  for (u32 i = 0; i < count; i++) {
+// Walks the bit stream one run at a time. The runs are unchecked: the caller must bound them.
+struct RunReader {
+  const RunDecoders& tables;
+  BackwardReader reader;
+  u32 literal_state, repeat_state;
+
+  GPUARR_SHARED RunReader(const RunDecoders& decoders, const u8* data, u32 size)
+      : tables(decoders), reader(data, size) {
+    literal_state = reader.read(tables.literals.log);
+    repeat_state = reader.read(tables.repeats.log);
+  }
+
+  template <class LiteralRanges, class RepeatRanges>
+  GPUARR_SHARED Run next(bool last, LiteralRanges literal_ranges, RepeatRanges repeat_ranges) {
     const FseDecoder::State literal = tables.literals.states[literal_state];
     const FseDecoder::State repeat = tables.repeats.states[repeat_state];
     const CodeRange literals = literal_ranges(literal.symbol);
     const CodeRange repeats = repeat_ranges(repeat.symbol);
     const u32 extra = reader.read(repeats.bits + literals.bits);
-    if (!take(Run{literals.base + (extra & ((1u << literals.bits) - 1)),
-                  repeats.base + (extra >> literals.bits)})) {
-      return false;
+    if (!last) {
+      const u32 steps = reader.read(literal.bits + repeat.bits);
+      literal_state = literal.next_base + (steps >> repeat.bits);
+      repeat_state = repeat.next_base + (steps & ((1u << repeat.bits) - 1));
     }
-    if (i + 1 == count) break;
-    const u32 steps = reader.read(literal.bits + repeat.bits);
-    literal_state = literal.next_base + (steps >> repeat.bits);
-    repeat_state = repeat.next_base + (steps & ((1u << repeat.bits) - 1));
+    return {literals.base + (extra & ((1u << literals.bits) - 1)),
+            repeats.base + (extra >> literals.bits)};
   }
-  return reader.remaining == 0;
+
+  GPUARR_SHARED bool used_up() const { return reader.remaining == 0; }
+};
+
+// Calls take(run) for each run in order, until it returns false. True if all were taken and the
+// bit stream was used up exactly.
+template <class LiteralRanges, class RepeatRanges, class Take>
+GPUARR_SHARED bool read_runs(const RunDecoders& tables, const u8* data, u32 size, u32 count,
+                             LiteralRanges literal_ranges, RepeatRanges repeat_ranges, Take take) {
+  RunReader runs(tables, data, size);
+  for (u32 i = 0; i < count; i++) {
+    if (!take(runs.next(i + 1 == count, literal_ranges, repeat_ranges))) return false;
+  }
+  return runs.used_up();
 }
 
 }  // namespace gpuarr
