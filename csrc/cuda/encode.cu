@@ -1,0 +1,134 @@
+// The encoder's kernels, in launch order. Thread blocks never communicate within a launch.
+// Launch bounds name a number of resident blocks, or ptxas spills registers to fit more of them.
+#include "../format/rounding.h"
+#include "encode_choice.cuh"
+#include "encode_planes.cuh"
+#include "encode_stream.cuh"
+
+using namespace gpuarr;
+
+constexpr u32 kCopyThreads = 256;
+
+// Where a chunk starts in the output: they follow one another without gaps.
+__device__ inline u8* stored_chunk(const EncodeBatch& batch, u32 chunk) {
+  u32 before = 0;
+  for (u32 i = threadIdx.x; i < chunk; i += kCopyThreads) before += batch.stored_bytes[i];
+  return batch.out + block_reduce<kCopyThreads>(before);
+}
+
+// Rounds the floats that eight bytes hold.
+template <class Bits>
+__device__ inline u64 round_items(u64 items, u32 mantissa_bits, u32 dropped) {
+  u64 rounded = 0;
+  for (u32 shift = 0; shift < 64; shift += 8 * sizeof(Bits)) {
+    rounded |= u64(round_mantissa(Bits(items >> shift), mantissa_bits, dropped)) << shift;
+  }
+  return rounded;
+}
+
+// Only for keep_bits. x counts chunks, and the thread blocks along y share one.
+extern "C" __global__ void __launch_bounds__(kCopyThreads, 4)
+    round_floats(const ChunkSource* sources, const ChunkSource* targets, u32 item_bytes,
+                 u32 mantissa_bits, u32 dropped) {
+  const auto round = [&](u32 low, u32 high) {
+    const u64 items = low | u64(high) << 32;
+    if (item_bytes == 2) return round_items<u16>(items, mantissa_bits, dropped);
+    if (item_bytes == 4) return round_items<u32>(items, mantissa_bits, dropped);
+    return round_items<u64>(items, mantissa_bits, dropped);
+  };
+  const ChunkSource source = sources[blockIdx.x];
+  u8* const target = const_cast<u8*>(targets[blockIdx.x].data);
+  const u32 size = u32(source.filled), turn = gridDim.y * kCopyThreads * kVectorBytes;
+  for (u32 at = (blockIdx.y * kCopyThreads + threadIdx.x) * kVectorBytes; at < size; at += turn) {
+    const uint4 vector = load_vector(source.data, size, at);
+    *reinterpret_cast<ulonglong2*>(target + at) =
+        make_ulonglong2(round(vector.x, vector.y), round(vector.z, vector.w));
+  }
+}
+
+// One thread block a chunk.
+extern "C" __global__ void __launch_bounds__(kChoiceThreads, 2) choose_recipes(EncodeBatch batch) {
+  const ChunkSource source = batch.sources[blockIdx.x];
+  Coding coding = {Recipe::raw, batch.layout.type_bytes(), false};
+  if (batch.compress && batch.layout.block_bytes <= kMaxStreamBytes) {
+    coding = choose_coding(batch.layout, {source.data, u32(source.filled), u32(source.filled)});
+  }
+  if (!threadIdx.x) batch.codings[blockIdx.x] = coding;
+}
+
+// One thread block a block.
+extern "C" __global__ void __launch_bounds__(kCopyThreads, 4) split_planes(EncodeBatch batch) {
+  const BatchBlock block(batch, blockIdx.x);
+  const PaddedBytes source = block.source();
+  if (block.coding.recipe == Recipe::planes && source.filled) split_block(block, source);
+}
+
+// One thread block for each stream that a block can have: x counts blocks, and y streams.
+extern "C" __global__ void __launch_bounds__(kStreamThreads, 6) encode_streams(EncodeBatch batch) {
+  const BatchBlock block(batch, blockIdx.x);
+  if (blockIdx.y >= block.coding.streams()) return;
+  const Stream stream = encode_stream(block, blockIdx.y);
+  if (!threadIdx.x) block.result(blockIdx.y) = stream;
+}
+
+// One thread block a chunk.
+extern "C" __global__ void __launch_bounds__(kCopyThreads, 4) place_blocks(EncodeBatch batch) {
+  const u32 blocks = batch.layout.blocks();
+  u32 end = batch.layout.head_bytes();
+  for (u32 first = 0; first < blocks; first += kCopyThreads) {
+    const u32 in_chunk = first + threadIdx.x, number = blockIdx.x * blocks + in_chunk;
+    u32 size = 0;
+    if (in_chunk < blocks) {
+      const BatchBlock block(batch, number);
+      for (u32 i = 0; i < block.coding.streams(); i++) size += block.result(i).stored_bytes;
+    }
+    const Scanned<u32> sizes = block_scan<kCopyThreads>(size);
+    if (in_chunk < blocks) batch.block_starts[number] = end + sizes.before;
+    end += sizes.total;
+  }
+  if (!threadIdx.x) batch.stored_bytes[blockIdx.x] = end;
+}
+
+// One thread block a block. Moves its streams into place and enters it in the head.
+extern "C" __global__ void __launch_bounds__(kCopyThreads, 4) assemble_blocks(EncodeBatch batch) {
+  const BatchBlock block(batch, blockIdx.x);
+  u8* const chunk = stored_chunk(batch, block.chunk);
+  const u32 start = batch.block_starts[block.number];
+  u32 size = 0;
+  for (u32 i = 0; i < block.coding.streams(); i++) {
+    const Stream stream = block.result(i);
+    u8* const out = chunk + start + size;
+    if (stream.kind == StreamKind::frame) {
+      block_copy(out, block.frame(i), stream.stored_bytes);
+    } else if (stream.kind == StreamKind::raw) {
+      if (!threadIdx.x) store_le<4>(out, stream.stored_bytes - kSizeFieldBytes);
+      copy_padded(out + kSizeFieldBytes, block.content(i));
+    } else if (!threadIdx.x) {
+      write_constant_stream(stream.value, out);
+    }
+    size += stream.stored_bytes;
+  }
+  __syncthreads();
+  const u32 crc = block_crc32c<kCopyThreads>(chunk + start, size);
+  if (threadIdx.x) return;
+  const u32 key = position_key(batch.salt, batch.first_index + block.chunk, block.in_chunk);
+  store_le<4>(chunk + batch.layout.start_field(block.in_chunk), start);
+  store_le<4>(chunk + batch.layout.crc_field(block.in_chunk), crc ^ key);
+}
+
+// One thread block a chunk.
+extern "C" __global__ void __launch_bounds__(kCopyThreads, 4) finish_heads(EncodeBatch batch) {
+  const ChunkLayout& layout = batch.layout;
+  u8* const chunk = stored_chunk(batch, blockIdx.x);
+  if (!threadIdx.x) {
+    const Coding coding = batch.codings[blockIdx.x];
+    write_blosc_header(coding, chunk);
+    write_chunk_sizes(layout.block_bytes, layout.blocks(), batch.stored_bytes[blockIdx.x], chunk);
+    write_mark(layout, coding.recipe, u32(batch.sources[blockIdx.x].filled), chunk);
+  }
+  __syncthreads();
+  const u32 crc = block_crc32c<kCopyThreads>(chunk, layout.head_crc_field());
+  if (threadIdx.x) return;
+  const u32 key = position_key(batch.salt, batch.first_index + blockIdx.x, kHeadBlock);
+  store_le<4>(chunk + layout.head_crc_field(), crc ^ key);
+}

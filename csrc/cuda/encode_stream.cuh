@@ -1,0 +1,107 @@
+// Decides a stream's form, and writes its zstd frame if it gets one. One thread block a stream.
+#pragma once
+
+#include "encode_literals.cuh"
+
+namespace gpuarr {
+
+struct FrameMemory {
+  QuarterCounts literal_counts, stream_counts;
+  LiteralCoder literals;
+  RunCoder runs;
+  u32 runs_bytes;
+};
+
+struct StreamMemory {
+  BitRing rings[kStreamWarps];
+  union {  // in order of use, with a barrier between
+    u32 probe_counts[kStreamWarps][256];
+    RepeatMarks marks;
+    FrameMemory frame;
+  };
+};
+
+// Returns the frame's size without its size field, or 0 if the stream is better stored raw.
+// `out` needs room for the size field and `size` bytes.
+__device__ inline u32 write_frame(const ScannedStream& stream, const QuarterCounts& counts,
+                                  u32 size, FrameMemory& memory, BitRing& ring, u8* out) {
+  const u32 literal_count = stream.literals.size;
+  if (stream.run_count) memory.runs.count_codes(stream);
+  const u32 used = memory.literals.sort_symbols(counts);
+  const bool codable = used >= 2 && literal_count >= kMinHuffmanLiterals;
+  // Separate warps, so that the two serial jobs run side by side.
+  if (threadIdx.x == 0 && codable) memory.literals.build_lengths(used);
+  if (threadIdx.x == kWarpLanes && stream.run_count) memory.runs.build_tables(stream.run_count);
+  __syncthreads();
+
+  const u32 coded_bytes = codable ? memory.literals.plan(counts, literal_count) : 0;
+  const u32 literals_bytes = coded_bytes ? coded_bytes : kRawLiteralsHeaderBytes + literal_count;
+  const u32 before_runs = kFrameHeaderBytes + literals_bytes;
+  if (!worth_coding(before_runs, size)) return 0;
+
+  u8* const literals = out + kSizeFieldBytes + kFrameHeaderBytes;
+  if (coded_bytes) {
+    memory.literals.write(stream.literals, coded_bytes, ring, literals);
+  } else {
+    if (!threadIdx.x) write_raw_literals_header(literal_count, literals);
+    copy_padded(literals + kRawLiteralsHeaderBytes, stream.literals);
+  }
+  if (!warp_index()) {
+    const u32 bytes =
+        memory.runs.write(stream, ring, literals + literals_bytes, size - before_runs);
+    if (!lane_index()) {
+      memory.runs_bytes = bytes;
+      write_frame_header(literals_bytes + bytes, out);
+    }
+  }
+  __syncthreads();
+  const u32 frame_bytes = before_runs + memory.runs_bytes;
+  return memory.runs_bytes && worth_coding(frame_bytes, size) ? frame_bytes : 0;
+}
+
+__device__ inline Stream constant_stream(u32 value) {
+  return {StreamKind::constant, kSizeFieldBytes + (value != 0), u8(value)};
+}
+
+// Constant and raw streams are only recorded here: they are written when the chunk is assembled.
+__device__ inline Stream encode_stream(const BatchBlock& block, u32 index) {
+  __shared__ StreamMemory memory;
+  if (!block.source().filled) return constant_stream(0);
+  const PaddedBytes content = block.content(index);
+  const Stream raw = {StreamKind::raw, kSizeFieldBytes + content.size, 0};
+  if (block.coding.recipe == Recipe::raw) return raw;
+
+  const bool is_plane = block.coding.recipe == Recipe::planes;
+  Probe probe = {false, true};
+  if (is_plane) {
+    probe = probe_stream(content, memory.probe_counts[warp_index()]);  // all warps find the same
+    if (probe.noise) return raw;
+    __syncthreads();
+  }
+
+  BitRing& ring = memory.rings[warp_index()];
+  const ScannedStream whole = {content, nullptr, 0};
+  ScannedStream stream = whole;
+  if (probe.runs) {
+    if (memory.marks.mark(content)) return constant_stream(content.byte(0));
+    stream = take_out_runs(content, memory.marks, ring, block.work(index));
+  }
+
+  FrameMemory& frame = memory.frame;
+  const bool weigh_runs = is_plane && stream.run_count;
+  const QuarterCounts* counts = &frame.literal_counts;
+  frame.literal_counts.count(stream.literals);
+  if (weigh_runs) frame.stream_counts.count(content);
+  __syncthreads();
+  if (weigh_runs) {
+    const u32 cost = counts->cost(stream.literals.size) + stream.run_count * kRunCost;
+    if (cost >= frame.stream_counts.cost(content.size)) {
+      stream = whole;
+      counts = &frame.stream_counts;
+    }
+  }
+  const u32 size = write_frame(stream, *counts, content.size, frame, ring, block.frame(index));
+  return size ? Stream{StreamKind::frame, kSizeFieldBytes + size, 0} : raw;
+}
+
+}  // namespace gpuarr
