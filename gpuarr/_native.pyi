@@ -1,0 +1,83 @@
+"""The C++ core. Buffers are contiguous; every call on bulk data releases the GIL."""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+_Buffer = Any
+
+class Damage(Exception):
+    """Its arguments are the chunk's index and what is wrong."""
+
+class NewerSubset(Exception):
+    """Its argument is the chunk's subset version."""
+
+class Recipe(enum.Enum):
+    raw = 0
+    runs = 1
+    planes = 2
+    general = 3
+
+class Coding:
+    recipe: Recipe
+    element_bytes: int
+    delta: bool
+    def __init__(self, recipe: Recipe, element_bytes: int, delta: bool, /) -> None: ...
+
+class Choice:
+    coding: Coding
+    try_general: bool
+    sample_block: int
+
+class Head:
+    coding: Coding
+    filled: int
+    stored_bytes: int
+
+class ChunkLayout:
+    item_bytes: int
+    pixel_bytes: int
+    block_bytes: int
+    strip_bytes: int
+    strips: int
+    type_bytes: int
+    blocks: int
+    head_bytes: int
+    capacity: int  # the room that encode and adopt need
+    def __init__(self, item: int, pixel: int, block: int, strip: int, strips: int, /) -> None: ...
+    def block_start(self, block: int, /) -> int: ...
+    def block_of(self, position: int, /) -> int: ...
+
+class Reader:
+    def __init__(
+        self, layout: ChunkLayout, salt: int, descriptor: int, addresses: _Buffer, verify: bool, /
+    ) -> None: ...
+    def read(
+        self,
+        ranges: _Buffer,
+        out: _Buffer,
+        zeroed: bool,
+        decode_stock: Callable[[memoryview, memoryview], bool],
+        /,
+    ) -> None:
+        """`ranges` has int64 rows of (start in the chunks laid end to end, size, start in out)."""
+    def head(self, chunk: int, /) -> Head: ...
+
+def choose(layout: ChunkLayout, data: _Buffer, /) -> Choice: ...
+def encode(
+    layout: ChunkLayout, coding: Coding, salt: int, index: int, data: _Buffer, out: _Buffer, /
+) -> int: ...
+def adopt(
+    layout: ChunkLayout, salt: int, index: int, stock: _Buffer, filled: int, out: _Buffer, /
+) -> int: ...
+def round_floats(
+    data: _Buffer, item_bytes: int, mantissa_bits: int, dropped: int, out: _Buffer, /
+) -> None: ...
+def crc32c(data: _Buffer, /) -> int: ...
+def fletcher32(data: _Buffer, /) -> int: ...
+def position_key(salt: int, chunk: int, block: int, /) -> int: ...
+def available_kernels() -> list[str]: ...
+def current_kernels() -> str: ...
+def use_kernels(name: str, /) -> None: ...
+def write_back(descriptor: int, offset: int, size: int, wait: bool, /) -> None:
+    """Start writing a range of a file to disk. Does nothing where the system cannot."""

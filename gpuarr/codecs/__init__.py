@@ -1,0 +1,1 @@
+"""Turning a chunk of an array into stored bytes."""

@@ -1,0 +1,74 @@
+"""Chunks compressed by stock Blosc2: the `general` recipe, and codecs named by the user."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpuarr import _native
+from gpuarr.errors import UnsupportedError
+
+
+@cache
+def library() -> Any:
+    """python-blosc2, which takes half a second to import and holds the GIL unless told not to."""
+    import blosc2
+
+    blosc2.set_releasegil(True)
+    return blosc2
+
+
+def compress(
+    blocks: np.ndarray, layout: _native.ChunkLayout, codec: str, level: int, shuffle: bool
+) -> bytes:
+    """`blocks` is a whole number of padded blocks."""
+    blosc2 = library()
+    return bytes(
+        blosc2.compress2(
+            blocks,
+            codec=blosc2.Codec["ZLIB" if codec == "gzip" else codec.upper()],
+            clevel=level,
+            typesize=layout.type_bytes,
+            blocksize=layout.block_bytes,
+            filters=[blosc2.Filter.SHUFFLE if shuffle else blosc2.Filter.NOFILTER],
+            filters_meta=[0],
+            splitmode=blosc2.SplitMode.AUTO_SPLIT,
+            nthreads=1,
+        )
+    )
+
+
+def decompress_into(chunk: Any, out: Any) -> bool:
+    """False if the chunk is invalid, or not of `out`'s size."""
+    if len(chunk) < 16 or int.from_bytes(chunk[4:8], "little") != len(out):
+        return False
+    try:
+        library().decompress2(chunk, out, nthreads=1)
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def padded_blocks(data: np.ndarray, layout: _native.ChunkLayout) -> np.ndarray:
+    """A chunk's leading bytes as Blosc2 wants them, with every block at its full size."""
+    strip, block = layout.strip_bytes, layout.block_bytes
+    if strip % block == 0 and len(data) % block == 0:
+        return data
+    padded_strip = strip + -strip % block
+    whole, rest = divmod(len(data), strip)
+    padded = np.zeros((layout.block_of(len(data) - 1) + 1) * block, np.uint8)
+    strips = padded[: whole * padded_strip].reshape(whole, padded_strip)
+    strips[:, :strip] = data[: whole * strip].reshape(whole, strip)
+    padded[whole * padded_strip :][:rest] = data[whole * strip :]
+    return padded
+
+
+def adopt(
+    chunk: bytes, layout: _native.ChunkLayout, salt: int, index: int, filled: int, out: np.ndarray
+) -> int:
+    try:
+        return _native.adopt(layout, salt, index, chunk, filled, out)
+    except ValueError as error:
+        raise UnsupportedError(
+            f"{error}. Unset any BLOSC_* environment variables, which override its settings."
+        ) from error

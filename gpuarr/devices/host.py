@@ -1,0 +1,158 @@
+"""Arrays in host memory, and how much of the host this process may use."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from gpuarr.layout.dtypes import bits_dtype
+from gpuarr.layout.grid import Box, Shape
+from gpuarr.layout.sizes import format_bytes
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_SURELY_FITS_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class HostArray:
+    """Host memory to save from or load into. It is its own transfer: nothing needs moving."""
+
+    bits: np.ndarray
+    dtype: np.dtype
+    zeroed: bool = False
+
+    @classmethod
+    def of(cls, array: np.ndarray, zeroed: bool = False) -> Self:
+        return cls(array.view(bits_dtype(array.dtype)), array.dtype, zeroed)
+
+    @property
+    def shape(self) -> Shape:
+        return self.bits.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.bits.strides
+
+    def restride(self, offset: int, shape: Shape, strides: Shape) -> Self:
+        interface = self.bits.__array_interface__
+        view = view_memory(
+            interface["data"][0] + offset, shape, strides, self.bits.dtype, self.bits
+        )
+        return type(self)(view, self.dtype, self.zeroed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def fetch(self, slot: int, box: Box) -> Callable[[], np.ndarray]:
+        return lambda: self.bits[box]
+
+    def fill(self, slot: int, box: Box, produce: Callable[[np.ndarray, bool], None]) -> None:
+        produce(self.bits[box], self.zeroed)
+
+
+@dataclass
+class _Memory:
+    __array_interface__: dict[str, Any]
+    owner: object
+
+
+def view_memory(
+    pointer: int, shape: Shape, strides: Shape, dtype: np.dtype, owner: object
+) -> np.ndarray:
+    """An array over memory that `owner` keeps alive."""
+    if not math.prod(shape):
+        return np.empty(shape, dtype)
+    typestr = bits_dtype(dtype).str
+    interface = {"data": (pointer, False), "shape": shape, "strides": strides, "typestr": typestr}
+    return np.asarray(_Memory({**interface, "version": 3}, owner)).view(dtype)
+
+
+def allocate(shape: Shape, dtype: np.dtype, alignment: int = 0) -> np.ndarray:
+    """Zeros, which the system provides for free and which sparse data need not overwrite."""
+    size = math.prod(shape) * dtype.itemsize
+    check_fits(size)
+    try:
+        if not alignment or not size:
+            return np.zeros(shape, dtype)
+        spare = np.zeros(size + alignment, np.uint8)
+    except MemoryError:
+        raise MemoryError(_too_large(size, "the system refused that much")) from None
+    start = -spare.ctypes.data % alignment
+    return spare[start : start + size].view(dtype).reshape(shape)
+
+
+def check_fits(size: int) -> None:
+    """Linux grants memory that it does not have, and later kills the process. Ask first."""
+    if size > _SURELY_FITS_BYTES and size > (free := available_memory()):
+        raise MemoryError(_too_large(size, f"only {format_bytes(free)} is available"))
+
+
+def _too_large(size: int, reason: str) -> str:
+    return (
+        f"this load needs {format_bytes(size)} of host memory, but {reason}. "
+        "Read it in parts with gpuarr.open(path), or pass a memory-mapped array as out=."
+    )
+
+
+def _read_words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _read_table(path: Path) -> dict[str, int]:
+    words = [word.rstrip(":") for word in _read_words(path) if word != "kB"]
+    return {name: int(value) for name, value in zip(words[::2], words[1::2], strict=False)}
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """This process's control groups and their ancestors, in either version of cgroups."""
+    for line in _read_words(Path("/proc/self/cgroup")):
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if group and (not controllers or controller in controllers.split(",")):
+            inner = Path(group.lstrip("/"))
+            yield from (_CGROUP_ROOT / controllers / part for part in (inner, *inner.parents))
+
+
+def available_memory() -> float:
+    system = _read_table(Path("/proc/meminfo"))
+    swap = 1024 * system.get("SwapFree", 0)
+    free = 1024 * system.get("MemAvailable", math.inf)
+    for folder in _cgroup_folders("memory"):
+        for limit_file, usage_file, prefix in (
+            ("memory.max", "memory.current", ""),
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ):
+            limit = _read_words(folder / limit_file)
+            if limit and limit[0] != "max" and (usage := _read_words(folder / usage_file)):
+                stat = _read_table(folder / "memory.stat")
+                cached = sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+                free = min(free, int(limit[0]) - int(usage[0]) + cached)
+    return free + swap
+
+
+@cache
+def _cpu_quota() -> float:
+    cores = math.inf
+    for folder in _cgroup_folders("cpu"):
+        words = _read_words(folder / "cpu.max") or [
+            *_read_words(folder / "cpu.cfs_quota_us"),
+            *_read_words(folder / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdigit():
+            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
+
+
+def available_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min(allowed or 1, _cpu_quota())))

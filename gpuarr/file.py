@@ -1,0 +1,194 @@
+"""`gpuarr.open`: arrays that are read only when indexed."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from gpuarr.devices.placement import Placement
+from gpuarr.errors import GpuarrError
+from gpuarr.formats.files import as_path
+from gpuarr.formats.opening import open_stored
+from gpuarr.formats.stored import StoredArray, StoredFile, Unreadable
+from gpuarr.layout.grid import Shape
+from gpuarr.layout.indexing import parse_index
+from gpuarr.layout.sizes import format_bytes
+from gpuarr.pipeline.results import read_into, read_new
+from gpuarr.pipeline.settings import Settings
+
+
+def open(
+    path: str | os.PathLike[str],
+    device: Any = "cpu",
+    *,
+    verify: bool = True,
+    threads: int | None = None,
+) -> "File":
+    """Open a file as a mapping of names to lazy arrays. The arguments are as for `load`.
+
+    Example:
+        with gpuarr.open("matrix.h5") as file:
+            rows = file["data"][[7, 2, 7], :100]
+    """
+    return File(as_path(path), Placement.parse(device), verify, Settings.parse("auto", threads))
+
+
+class File(Mapping[str, "Array"]):
+    """An open file. It shows the data as it was when opened, and is safe in threads and forks."""
+
+    def __init__(self, path: str, placement: Placement, verify: bool, settings: Settings) -> None:
+        self.path = path
+        self._placement, self._verify, self._settings = placement, verify, settings
+        self._absolute_path = os.path.abspath(path)
+        stored = open_stored(path, verify)
+        self._stored: StoredFile | None = stored
+        self._identity = stored.uuid or _stamp(path)
+        self._shapes = {
+            name: array.shape
+            for name, array in stored.arrays.items()
+            if not isinstance(array, Unreadable)
+        }
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return dict(self._open().attrs)
+
+    def close(self) -> None:
+        # Dropping it, rather than closing it, lets reads in other threads finish first.
+        self._stored = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> "Array":
+        return Array(self, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._open().arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._open().arrays))
+
+    def __len__(self) -> int:
+        return len(self._open().arrays)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        if self._stored is None:
+            return f"<gpuarr.File {self.path!r}, closed>"
+        shown = [
+            f"{name!r}: " + (self[name]._summary() if name in self._shapes else "unreadable")
+            for name in list(self)[:8]
+        ]
+        more = [f"{len(self) - 8} more"] * (len(self) > 8)
+        return f"<gpuarr.File {self.path!r} ({self._stored.format}) {{{', '.join(shown + more)}}}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._open()
+        return {**vars(self), "_stored": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        stored = open_stored(self._absolute_path, self._verify)
+        if (stored.uuid or _stamp(self._absolute_path)) != self._identity:
+            raise GpuarrError(f"{self.path} was replaced after it was opened: open it again")
+        self._stored = stored
+
+    def _open(self) -> StoredFile:
+        stored = self._stored
+        if stored is None:
+            raise ValueError(
+                f"{self.path} is closed: read inside the `with` block, or open it again"
+            )
+        return stored
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+class Array:
+    """A stored array. Indexing it as in NumPy reads, checks and decodes only what is needed."""
+
+    def __init__(self, file: File, name: str) -> None:
+        self._file, self.name = file, name
+        stored = self._stored()
+        self.shape: Shape = file._shapes[name]  # an unpickled file may have grown since
+        self.dtype: np.dtype = stored.dtype
+        self.chunks: Shape | None = stored.chunks
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def read(
+        self,
+        key: Any = ...,
+        device: Any = None,
+        out: Any = None,
+        *,
+        framework: str | None = None,
+        engine: str = "auto",
+    ) -> Any:
+        """Read `array[key]` to `device` (by default the file's), or into `out`."""
+        stored, index = self._stored(), parse_index(key, self.shape)
+        settings = Settings.parse(engine, self._file._settings.threads)
+        if out is not None:
+            named = None if device is None else Placement.beside_out(device)
+            return read_into(stored, index, out, named, settings)
+        if device is None:
+            placement = replace(self._file._placement, framework=framework)
+        else:
+            placement = Placement.parse(device, framework)
+        values = read_new(stored, index, placement.for_dtype(self.dtype), settings)
+        return values[()] if index.scalar and isinstance(values, np.ndarray) else values
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.read(key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-d array has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        step = self._stored().grid.chunks[0]
+        for start in range(0, len(self), step):
+            yield from self[start : start + step]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a stored array cannot be read without making a copy")
+        return np.asarray(self.read(device="cpu"), dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"<gpuarr.Array {self.name!r} {self._summary()}, {format_bytes(self.nbytes)}, "
+            f"chunks {self.chunks}, in {self._file.path!r}>"
+        )
+
+    def _summary(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+    def _stored(self) -> StoredArray:
+        return self._file._open().get(self.name)

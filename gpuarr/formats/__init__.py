@@ -1,0 +1,1 @@
+"""File formats: framing, metadata, checksums and atomic commit."""

@@ -1,0 +1,1 @@
+"""Blosc2 `.b2nd` files, which hold one array."""

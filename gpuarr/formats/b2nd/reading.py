@@ -1,0 +1,108 @@
+"""Opening gpuarr's `.b2nd` files."""
+
+import struct
+from dataclasses import dataclass
+
+import msgpack
+import numpy as np
+
+from gpuarr import _native
+from gpuarr.codecs import stock
+from gpuarr.formats import frames
+from gpuarr.formats.b2nd.writing import OWNER_LAYER, build_header
+from gpuarr.formats.checked import Blosc2Array, ChunkIndex
+from gpuarr.formats.files import OpenFile
+from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata
+from gpuarr.formats.stored import StoredFile
+
+_MAX_METADATA_BYTES = 256 << 20
+_TRAILER_END_BYTES = 23
+# Stock Blosc2 rewrites the thread counts when it adds an attribute.
+_THREAD_FIELDS = slice(62, 68)
+
+
+@dataclass(frozen=True)
+class Frame:
+    header: bytes
+    frame_bytes: int  # an interrupted append can leave more bytes than this in the file
+    chunks_bytes: int
+    layers: dict[bytes, bytes]
+    trailer_layers: dict[bytes, bytes]  # each a Blosc2 chunk
+
+
+def read_frame(file: OpenFile) -> Frame:
+    def read(offset: int, size: int) -> bytes:
+        if not 0 <= offset <= offset + size <= file.size() or size > _MAX_METADATA_BYTES:
+            raise ValueError("it is cut short, or a size in it is wrong")
+        return file.read_at(offset, size)
+
+    try:
+        header = read(0, struct.unpack(">i", read(11, 4))[0])
+        fields = msgpack.unpackb(header, raw=True)
+        frame_bytes, chunks_bytes = fields[2], fields[5]
+        (trailer_bytes,) = struct.unpack_from(">xI", read(frame_bytes - _TRAILER_END_BYTES, 5))
+        trailer = msgpack.unpackb(read(frame_bytes - trailer_bytes, trailer_bytes), raw=True)
+        layers = [dict(zip(part[1], part[2], strict=True)) for part in (fields[13], trailer[1])]
+        if not 0 <= chunks_bytes <= frame_bytes:
+            raise ValueError("its chunks do not fit in it")
+    except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
+        raise damaged_metadata(file.path, f"its Blosc2 frame is invalid ({error})") from error
+    return Frame(header, frame_bytes, chunks_bytes, *layers)
+
+
+def unpack_chunk(chunk: object) -> bytes | None:
+    """The contents of a small Blosc2 chunk, or None if it is invalid."""
+    if not isinstance(chunk, bytes) or len(chunk) < frames.CHUNK_HEADER_BYTES:
+        return None
+    if chunk[2] & 2:
+        return chunk[frames.CHUNK_HEADER_BYTES :]
+    size = int.from_bytes(chunk[4:8], "little")
+    if size > _MAX_METADATA_BYTES:
+        return None
+    contents = bytearray(size)
+    return bytes(contents) if stock.decompress_into(chunk, contents) else None
+
+
+def read_manifest(frame: Frame, path: str) -> Manifest | None:
+    stored = frame.trailer_layers.get(MANIFEST_NAME.encode())
+    if stored is None and OWNER_LAYER.encode() not in frame.layers:
+        return None
+    try:
+        text = msgpack.unpackb(unpack_chunk(stored) or b"", raw=True)
+    except (ValueError, msgpack.UnpackException):
+        text = None
+    if not isinstance(text, bytes):
+        raise damaged_metadata(path, "its manifest is missing")
+    manifest = Manifest.decode(text, path)
+    if len(manifest.arrays) != 1 or manifest.arrays[0].encoding != "blosc2":
+        raise damaged_metadata(path, "its manifest does not describe one Blosc2 array")
+    return manifest
+
+
+def read_offsets(file: OpenFile, frame: Frame, manifest: Manifest) -> np.ndarray:
+    """Check the header and the chunk index, and return offsets from the end of the header."""
+    (spec,) = manifest.arrays
+    start = len(frame.header) + frame.chunks_bytes
+    size = frames.CHUNK_HEADER_BYTES + 8 * spec.grid.count if spec.grid.count else 0
+    index = file.read_at(start, size) if start + size <= frame.frame_bytes else None
+    if index is None or _native.crc32c(index) != spec.checksum:
+        raise damaged_metadata(file.path, "its chunk index does not match its checksum")
+    expected = build_header(spec, frame.chunks_bytes, frame.frame_bytes)
+    expected[_THREAD_FIELDS] = frame.header[_THREAD_FIELDS]
+    if frame.header != expected:
+        raise damaged_metadata(file.path, "its header disagrees with its manifest")
+    return np.frombuffer(index[frames.CHUNK_HEADER_BYTES :], "<i8")
+
+
+def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
+    """None if the file is another program's."""
+    frame = read_frame(file)
+    manifest = read_manifest(frame, file.path)
+    if manifest is None:
+        return None
+    (spec,) = manifest.arrays
+    index = ChunkIndex(read_offsets(file, frame, manifest) + len(frame.header))
+    array = Blosc2Array(file, spec, index, verify)
+    return StoredFile(
+        file.path, "b2nd", {spec.name: array}, True, manifest.attrs, manifest.uuid, file.close
+    )

@@ -1,0 +1,70 @@
+"""Running HDF5 over our own file I/O.
+
+That keeps its locks out of the way, pins it to the file that we opened, and spares it failed
+writes, which can crash it.
+"""
+
+import os
+from typing import Any
+
+import h5py
+import hdf5plugin  # noqa: F401  (registers the Blosc2 filter)
+
+from gpuarr.formats.files import Storage
+
+# The oldest layout whose metadata has checksums.
+LIBVER = ("v110", "v110")
+
+
+class Bridge:
+    """The file object that h5py sees. A failed write is kept for `check` to raise."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._position = 0
+        self._failure: BaseException | None = None
+
+    def open(self, mode: str) -> h5py.File:
+        return h5py.File(self, mode, libver=None if mode == "r" else LIBVER)
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (self._storage.size() if whence == os.SEEK_END else 0)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        data = self._storage.read_at(self._position, size)
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        # HDF5 expects zeros past the end of a file.
+        view[:] = self.read(len(view)).ljust(len(view), b"\0")
+        return len(view)
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        self._guard(self._storage.write_at, self._position, view)
+        self._position += view.nbytes
+        return view.nbytes
+
+    def truncate(self, size: int) -> None:
+        self._guard(self._storage.truncate, size)
+
+    def flush(self) -> None:
+        pass
+
+    def _guard(self, change: Any, *arguments: Any) -> None:
+        if self._failure is None:
+            try:
+                change(*arguments)
+            except BaseException as error:
+                # Its frames refer to HDF5's buffer, which is about to be freed.
+                self._failure = error.with_traceback(None)

@@ -1,0 +1,107 @@
+"""Opening gpuarr's HDF5 files. h5py lists the chunks once; reads then bypass it and its lock."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a, h5d, h5s, h5t
+
+from gpuarr import interrupts
+from gpuarr.codecs.spec import ArraySpec
+from gpuarr.errors import CorruptFileError
+from gpuarr.formats.checked import Blosc2Array, ChunkIndex, DeflateArray
+from gpuarr.formats.files import OpenFile
+from gpuarr.formats.frames import Hdf5Framing
+from gpuarr.formats.hdf5.bridge import Bridge
+from gpuarr.formats.hdf5.writing import scalar_checksum
+from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata
+from gpuarr.formats.stored import InMemoryArray, StoredArray, StoredFile, Unreadable
+
+
+@contextmanager
+def reporting_damage(path: str, part: str) -> Iterator[None]:
+    """h5py reports bad metadata through many exception types."""
+    try:
+        yield
+    except (OSError, KeyError, ValueError, RuntimeError, TypeError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno:  # from the system, not from HDF5
+            raise
+        raise damaged_metadata(path, f"HDF5 cannot read {part} ({error})") from error
+
+
+def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
+    """None if the file has no manifest."""
+    with (
+        interrupts.held(),
+        reporting_damage(file.path, "its structure"),
+        Bridge(file).open("r") as hdf5,
+    ):
+        manifest = read_manifest(hdf5, file.path)
+        if manifest is None:
+            return None
+        arrays = {spec.name: _open_array(file, hdf5, spec, verify) for spec in manifest.arrays}
+    return StoredFile(
+        file.path, "hdf5", arrays, manifest.lone, manifest.attrs, manifest.uuid, file.close
+    )
+
+
+def read_manifest(hdf5: h5py.File, path: str) -> Manifest | None:
+    if not h5a.exists(hdf5.id, MANIFEST_NAME.encode()):
+        return None
+    attribute = h5a.open(hdf5.id, MANIFEST_NAME.encode())
+    kind = attribute.get_type()
+    if kind.get_class() != h5t.STRING or kind.is_variable_str() or attribute.shape != ():
+        raise damaged_metadata(path, "its manifest is not a fixed-length string")
+    text = np.empty((), f"S{kind.get_size()}")
+    attribute.read(text, mtype=kind)
+    return Manifest.decode(text.tobytes(), path)
+
+
+def _open_array(
+    file: OpenFile, hdf5: h5py.File, spec: ArraySpec, verify: bool
+) -> StoredArray | Unreadable:
+    try:
+        with reporting_damage(file.path, repr(spec.name)):
+            dataset = h5d.open(hdf5.id, spec.name.encode())
+            if dataset.shape != spec.shape or dataset.get_type().get_size() != spec.dtype.itemsize:
+                raise damaged_metadata(
+                    file.path,
+                    f"{spec.name!r} was saved as {spec.dtype} of shape {spec.shape}, "
+                    f"but is now {dataset.dtype} of shape {dataset.shape}",
+                )
+            if spec.encoding == "scalar":
+                return _read_scalar(file.path, dataset, spec, verify)
+            kind = DeflateArray if spec.encoding == "deflate" else Blosc2Array
+            return kind(file, spec, list_chunks(file, dataset, spec), verify)
+    except CorruptFileError as error:
+        return Unreadable(error.with_traceback(None))
+
+
+def _read_scalar(path: str, dataset: h5d.DatasetID, spec: ArraySpec, verify: bool) -> StoredArray:
+    value = np.zeros(spec.dtype.itemsize, np.uint8)
+    if not spec.shape and not dataset.dtype.hasobject:
+        dataset.read(h5s.ALL, h5s.ALL, value, dataset.get_type())
+    if verify and scalar_checksum(spec, value) != spec.checksum:
+        raise damaged_metadata(path, f"the value of {spec.name!r} does not match its checksum")
+    return InMemoryArray(path, spec.name, value.view(spec.dtype).reshape(()))
+
+
+def list_chunks(file: OpenFile, dataset: h5d.DatasetID, spec: ArraySpec) -> ChunkIndex:
+    grid = spec.grid
+    if dataset.get_create_plist().get_chunk() != spec.chunks:
+        raise damaged_metadata(file.path, f"the chunk shape of {spec.name!r} has changed")
+    if grid.count > file.size():
+        raise damaged_metadata(file.path, f"{spec.name!r} claims more chunks than could fit")
+    found: list[Any] = []
+    if grid.count:
+        dataset.chunk_iter(found.append)
+    offsets, sizes = np.full(grid.count, -1, np.int64), np.zeros(grid.count, np.int64)
+    # A chunk that skipped a filter was written by another program.
+    if found := [chunk for chunk in found if not chunk.filter_mask]:
+        origins = np.array([chunk.chunk_offset for chunk in found], np.int64)
+        indices = np.ravel_multi_index(tuple((origins // grid.chunks).T), grid.counts)
+        offsets[indices] = [chunk.byte_offset for chunk in found]
+        sizes[indices] = [chunk.size for chunk in found]
+    return ChunkIndex(offsets, sizes, Hdf5Framing(spec))

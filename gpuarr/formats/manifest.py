@@ -1,0 +1,194 @@
+"""The self-description that every gpuarr file carries: JSON under a checksum."""
+
+import json
+import math
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpuarr import _native
+from gpuarr.codecs.spec import ArraySpec, Compression
+from gpuarr.errors import CorruptFileError, UnsupportedError
+from gpuarr.layout import dtypes
+from gpuarr.layout.grid import MAX_CHUNK_BYTES, MAX_RANK, lead_axis
+
+FORMAT_VERSION = 1
+RESERVED_PREFIX = "__gpuarr"
+MANIFEST_NAME = "__gpuarr__"
+LONE_NAME = "data"
+MAX_ATTRS_BYTES = 1 << 20
+MAX_NAME_BYTES = 1024
+KNOWN_FEATURES: frozenset[str] = frozenset()
+
+_OPENING = b'{"crc32c":"%08x","manifest":'
+_OPENING_BYTES = len(_OPENING % 0)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    arrays: tuple[ArraySpec, ...]
+    lone: bool  # one array, rather than a mapping
+    attrs: dict[str, Any]
+    uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    requires: tuple[str, ...] = ()
+
+    def encode(self) -> bytes:
+        document = {
+            "format": FORMAT_VERSION,
+            "requires": self.requires,
+            "uuid": self.uuid,
+            "form": "array" if self.lone else "mapping",
+            "arrays": [_spec_to_json(spec) for spec in self.arrays],
+            "attrs": self.attrs,
+        }
+        body = json.dumps(document, separators=(",", ":")).encode()
+        return _OPENING % _native.crc32c(body) + body + b"}"
+
+    @classmethod
+    def decode(cls, text: bytes, path: str) -> "Manifest":
+        text = text.rstrip(b" ")
+        body = text[_OPENING_BYTES:-1]
+        if text != _OPENING % _native.crc32c(body) + body + b"}":
+            raise damaged_metadata(path, "its manifest does not match its checksum")
+        try:
+            document = json.loads(body)
+            if document["format"] > FORMAT_VERSION:
+                raise needs_upgrade(path, f"format version {document['format']}")
+            if unknown := sorted(set(document["requires"]) - KNOWN_FEATURES):
+                raise needs_upgrade(path, f"the feature {unknown[0]!r}")
+            arrays = tuple(_spec_from_json(entry, path) for entry in document["arrays"])
+            lone = document["form"] == "array"
+            return cls(
+                arrays, lone, dict(document["attrs"]), document["uuid"], document["requires"]
+            )
+        except (KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
+            raise damaged_metadata(path, f"its manifest is invalid ({error!r})") from error
+
+
+def damaged_metadata(path: str, what: str) -> CorruptFileError:
+    return CorruptFileError(
+        f"{path} is damaged: {what}. Restore it from a copy. If another program changed the "
+        "file on purpose, read it with verify=False."
+    )
+
+
+def needs_upgrade(path: str, what: str) -> UnsupportedError:
+    return UnsupportedError(f"{path} uses {what}, from a newer gpuarr: upgrade gpuarr to read it")
+
+
+def _spec_to_json(spec: ArraySpec) -> dict[str, Any]:
+    entry = {
+        "name": spec.name,
+        "kind": "dense",
+        "dtype": dtypes.to_json(spec.dtype),
+        "shape": spec.shape,
+        "encoding": spec.encoding,
+        "chunks": spec.chunks,
+        "blocks": spec.blocks,
+        "codec": spec.compression.codec,
+        "level": spec.compression.level,
+        "keep_bits": spec.compression.keep_bits,
+        "salt": spec.salt,
+        "checksum": spec.checksum,
+    }
+    return {key: value for key, value in entry.items() if value is not None}
+
+
+def _spec_from_json(entry: dict[str, Any], path: str) -> ArraySpec:
+    if entry["kind"] != "dense":
+        raise needs_upgrade(path, f"arrays of the kind {entry['kind']!r}")
+    if entry["encoding"] not in ("blosc2", "deflate", "scalar"):
+        raise needs_upgrade(path, f"the encoding {entry['encoding']!r}")
+    shape, chunks, blocks = (tuple(entry[key]) for key in ("shape", "chunks", "blocks"))
+    dtype, axis = dtypes.from_json(entry["dtype"]), lead_axis(blocks)
+    if not (
+        isinstance(entry["name"], str)
+        and all(type(number) is int and number >= 0 for number in (*shape, entry["salt"]))
+        and all(type(extent) is int and extent > 0 for extent in chunks + blocks)
+        and len(chunks) == len(blocks) == max(1, len(shape)) <= MAX_RANK
+        and blocks[axis] <= chunks[axis]
+        and blocks[axis + 1 :] == chunks[axis + 1 :]
+        and 0 < math.prod(chunks) * dtype.itemsize <= MAX_CHUNK_BYTES
+        and entry["salt"] < 1 << 32
+        and dtype.subdtype is None
+    ):
+        raise ValueError(f"the layout of {entry['name']!r} is impossible")
+    compression = Compression(entry["codec"], entry.get("level"), entry.get("keep_bits"))
+    return ArraySpec(
+        entry["name"],
+        dtype,
+        shape,
+        entry["encoding"],
+        chunks,
+        blocks,
+        compression,
+        entry["salt"],
+        entry.get("checksum"),
+    )
+
+
+def _check_name(name: Any, what: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a string, not {name!r}")
+    try:
+        size = len(name.encode())
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} must be valid Unicode, not {name!r}") from None
+    if not 0 < size <= MAX_NAME_BYTES or "\0" in name:
+        raise ValueError(f"{what} needs 1 to {MAX_NAME_BYTES} bytes and no NUL, not {name!r:.80}")
+    if name.startswith(RESERVED_PREFIX):
+        raise ValueError(f"{what} cannot start with {RESERVED_PREFIX!r}: rename {name!r}")
+
+
+def check_array_names(names: Iterable[Any]) -> None:
+    """A slash in a name makes an HDF5 group, so names must also be distinct as paths."""
+    names = set(names)
+    for name in names:
+        _check_name(name, "an array's name")
+        parts = name.split("/")
+        if "" in parts or "." in parts:
+            raise ValueError(f"{name!r} has an empty or '.' part between its slashes: rename it")
+        for depth in range(1, len(parts)):
+            if (group := "/".join(parts[:depth])) in names:
+                raise ValueError(f"{group!r} cannot be an array and also hold {name!r}: rename one")
+
+
+def check_attrs(attrs: Any) -> dict[str, Any]:
+    """The attributes as they will read back."""
+    if attrs is None:
+        return {}
+    if not isinstance(attrs, Mapping):
+        raise TypeError(f"attrs must map names to JSON values, not be a {type(attrs).__name__}")
+    for name in attrs:
+        _check_name(name, "an attribute's name")
+    try:
+        plain = {name: _json_value(value, name) for name, value in attrs.items()}
+        size = len(json.dumps(plain, separators=(",", ":")))
+    except RecursionError:
+        raise ValueError("attrs contains itself, or is nested too deeply: flatten it") from None
+    if size > MAX_ATTRS_BYTES:
+        raise ValueError(
+            f"attrs take {size:,} bytes as JSON, over the limit of 1 MiB: "
+            "store large values as arrays, in a mapping"
+        )
+    return plain
+
+
+def _json_value(value: Any, name: str, depth: int = 0) -> Any:
+    if depth > 64:
+        raise RecursionError
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+        value = value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [_json_value(item, name, depth + 1) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _json_value(item, name, depth + 1) for key, item in value.items()}
+    raise TypeError(
+        f"attrs[{name!r}] holds {value!r:.60}, which is not JSON: use numbers, strings, booleans, "
+        "None, lists, and dicts with string keys"
+    )

@@ -1,0 +1,115 @@
+"""What every format gives to the read pipeline, and takes from the write pipeline."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from gpuarr.errors import CorruptFileError, GpuarrError
+from gpuarr.layout.dtypes import bits_dtype
+from gpuarr.layout.grid import CHUNK_BYTES, Grid, Shape, box_shape, plan_chunks
+from gpuarr.layout.selection import Pieces, Selection, from_box, take
+
+
+class ChunkSink(Protocol):
+    """Takes one array's encoded chunks."""
+
+    headroom: int  # bytes to leave before a chunk in its buffer
+    tailroom: int  # and after it
+
+    def frame(self, buffer: memoryview, size: int) -> memoryview:
+        """Complete the chunk that lies `headroom` bytes into `buffer`. Called on any thread."""
+
+    def write(self, index: int, framed: memoryview) -> None:
+        """Called for one chunk at a time, in order."""
+
+
+class StoredArray(ABC):
+    """A dense array in an open file. Any number of threads may read it at once."""
+
+    def __init__(
+        self, path: str, name: str, shape: Shape, dtype: np.dtype, chunks: Shape | None
+    ) -> None:
+        """`chunks` is None for an array that has none, and can be read in any parts."""
+        self.path, self.name, self.shape, self.dtype = path, name, shape, dtype
+        self.chunks = chunks if shape else None
+        # The grid that reads follow. It gives a 0-d array the shape (1,).
+        unit = self.chunks or plan_chunks(shape or (1,), dtype.itemsize, CHUNK_BYTES)[0]
+        self.grid = Grid(shape or (1,), unit if shape else (1,), dtype.itemsize)
+
+    @abstractmethod
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        """Fill `out` with a non-empty selection on `grid.shape`, in the calling thread.
+
+        `out` has the selection's shape, `bits_dtype(dtype)` and any strides. `zeroed` promises
+        that it is all zero.
+        """
+
+    def verify_chunk(self, index: int) -> None:
+        """Check all that can be checked of one chunk of `grid`."""
+        box = self.grid.box(index)
+        self.read(from_box(box), np.empty(box_shape(box), bits_dtype(self.dtype)))
+
+    def details(self) -> dict[str, Any]:
+        """Facts about how it is stored, as JSON values. May read from the file."""
+        return {}
+
+    def damage(self, index: int, what: str) -> CorruptFileError:
+        rows = self.grid.box(index)[0]
+        return CorruptFileError(
+            f"{self.path} is damaged in {self.name!r}, rows {rows.start} to {rows.stop - 1}: "
+            f"{what}. gpuarr.open can still read the other rows. If another program rewrote "
+            "them on purpose, read the file with verify=False."
+        )
+
+
+class WholeChunkArray(StoredArray):
+    """An array whose chunks can only be decoded whole."""
+
+    @abstractmethod
+    def decode_chunk(self, index: int) -> np.ndarray:
+        """A chunk as `bits_dtype`, with or without its padding."""
+
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        for part, box in Pieces(selection, self.grid.chunks).cut(1):
+            index = self.grid.index_of(tuple(int(positions[0]) for positions in part))
+            out[box] = take(self.decode_chunk(index), self.grid.origin(index), part)
+
+
+class InMemoryArray(StoredArray):
+    def __init__(self, path: str, name: str, values: np.ndarray) -> None:
+        super().__init__(path, name, values.shape, values.dtype, None)
+        self._bits = np.atleast_1d(values.view(bits_dtype(values.dtype)))
+
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        out[...] = take(self._bits, (0,) * len(selection), selection)
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for an array that cannot be read, so that the file's other arrays still can."""
+
+    error: GpuarrError
+
+
+@dataclass
+class StoredFile:
+    path: str
+    format: str
+    arrays: dict[str, StoredArray | Unreadable]
+    lone: bool  # `load` returns the only array, not a dict
+    attrs: dict[str, Any] = field(default_factory=dict)
+    uuid: str | None = None  # None for another program's file
+    close: Callable[[], object] = lambda: None  # not while another thread reads
+
+    def get(self, name: str) -> StoredArray:
+        if name not in self.arrays:
+            names = ", ".join(map(repr, list(self.arrays)[:20])) or "no arrays"
+            more = f" and {len(self.arrays) - 20} more" if len(self.arrays) > 20 else ""
+            raise KeyError(f"{self.path} has no array named {name!r}. It holds {names}{more}.")
+        array = self.arrays[name]
+        if isinstance(array, Unreadable):
+            raise type(array.error)(*array.error.args) from array.error.__cause__
+        return array

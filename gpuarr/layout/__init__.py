@@ -1,0 +1,1 @@
+"""Dtypes, chunk grids and selections: pure functions, no I/O."""

@@ -1,0 +1,149 @@
+"""How an array is cut into chunks, and a chunk into blocks."""
+
+import math
+import operator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+
+MAX_RANK = 16
+BLOCK_BYTES = 128 << 10
+CHUNK_BYTES = 4 << 20
+MAX_CHUNK_BYTES = 1 << 30
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def c_strides(shape: Shape, item_bytes: int = 1) -> Shape:
+    return tuple(item_bytes * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(part.stop - part.start for part in box)
+
+
+def lead_axis(extents: Shape) -> int:
+    """The first axis along which a chunk or block is longer than one."""
+    return next((axis for axis, extent in enumerate(extents) if extent > 1), len(extents) - 1)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Chunks are numbered in C order, so growing axis 0 renumbers none. Its rank is at least 1."""
+
+    shape: Shape
+    chunks: Shape
+    item_bytes: int
+
+    @cached_property
+    def counts(self) -> Shape:
+        return tuple(map(divide_up, self.shape, self.chunks))
+
+    @cached_property
+    def count(self) -> int:
+        return math.prod(self.counts)
+
+    @cached_property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunks) * self.item_bytes
+
+    @cached_property
+    def lead_axis(self) -> int:
+        return lead_axis(self.chunks)
+
+    @cached_property
+    def linear(self) -> bool:
+        """Whether each chunk is one unbroken stretch of the array in C order."""
+        return self.chunks[self.lead_axis + 1 :] == self.shape[self.lead_axis + 1 :]
+
+    @cached_property
+    def index_strides(self) -> Shape:
+        return c_strides(self.counts)
+
+    @cached_property
+    def byte_strides(self) -> Shape:
+        """Within a chunk."""
+        return c_strides(self.chunks, self.item_bytes)
+
+    def origin(self, index: int) -> Shape:
+        axes = zip(self.index_strides, self.chunks, strict=True)
+        origin = []
+        for stride, extent in axes:
+            position, index = divmod(index, stride)
+            origin.append(position * extent)
+        return tuple(origin)
+
+    def index_of(self, position: Shape) -> int:
+        axes = zip(position, self.chunks, self.index_strides, strict=True)
+        return sum(at // extent * stride for at, extent, stride in axes)
+
+    def box(self, index: int) -> Box:
+        """The part of the array that a chunk holds."""
+        axes = zip(self.origin(index), self.chunks, self.shape, strict=True)
+        return tuple(slice(start, min(start + extent, size)) for start, extent, size in axes)
+
+    def filled_bytes(self, index: int) -> int:
+        """How much of a chunk comes before the padding at its end."""
+        return box_shape(self.box(index))[self.lead_axis] * self.byte_strides[self.lead_axis]
+
+
+def _even_part(extent: int, longest: int) -> int:
+    """A part of at most `longest` that wastes little or no padding on `extent`."""
+    fewest = divide_up(extent, longest)
+    exact = (parts for parts in range(fewest, fewest + fewest // 3 + 1) if extent % parts == 0)
+    return divide_up(extent, next(exact, fewest))
+
+
+def _cut(extents: Shape, item_bytes: int, limit: int, *, open_ended: bool) -> Shape:
+    """The shape of a contiguous piece of at most `limit` bytes, or else of one item."""
+    inner = item_bytes
+    for axis in reversed(range(len(extents))):
+        longest = max(1, limit // inner)
+        if open_ended and axis == 0:
+            return (longest, *extents[1:])
+        if extents[axis] > longest:
+            return (1,) * axis + (_even_part(extents[axis], longest), *extents[axis + 1 :])
+        inner *= extents[axis]
+    return extents
+
+
+def plan_blocks(chunks: Shape, item_bytes: int) -> Shape:
+    return _cut(chunks, item_bytes, BLOCK_BYTES, open_ended=False)
+
+
+def plan_chunks(shape: Shape, item_bytes: int, limit: int) -> tuple[Shape, Shape]:
+    """Chunk and block shapes. They ignore the length of axis 0, which may grow."""
+    extents = tuple(max(1, extent) for extent in shape)
+    chunks = list(_cut(extents, item_bytes, limit, open_ended=True))
+    blocks = _cut(extents, item_bytes, min(limit, BLOCK_BYTES), open_ended=True)
+    axis = lead_axis(blocks)
+    if axis == 0 or chunks[axis] < extents[axis]:
+        chunks[axis] = max(1, chunks[axis] // blocks[axis]) * blocks[axis]
+    return tuple(chunks), blocks
+
+
+def check_chunks(chunks: Any, shape: Shape, item_bytes: int) -> Shape:
+    """The user's `chunks`: a number of rows, or an extent for each axis (None for all of it)."""
+    if not isinstance(chunks, tuple | list):
+        chunks = (chunks,) + (None,) * (len(shape) - 1)
+    if len(chunks) != len(shape):
+        raise ValueError(
+            f"chunks={tuple(chunks)} has {len(chunks)} axes, but the array has shape {shape}: "
+            "give one extent for each axis, or a number of rows"
+        )
+    extents = []
+    for axis, (wanted, size) in enumerate(zip(chunks, shape, strict=True)):
+        if isinstance(wanted, bool) or not (wanted is None or hasattr(wanted, "__index__")):
+            raise TypeError(f"chunks takes whole numbers or None, not {wanted!r}")
+        extent = max(1, size) if wanted is None else operator.index(wanted)
+        if extent < 1:
+            raise ValueError(f"a chunk's extents must be at least 1, not {extent}")
+        extents.append(extent if axis == 0 else min(extent, max(1, size)))
+    if math.prod(extents) * item_bytes > MAX_CHUNK_BYTES:
+        raise ValueError(f"chunks={tuple(extents)} are over 1 GiB each: choose smaller ones")
+    return tuple(extents)

@@ -1,0 +1,113 @@
+"""`gpuarr.load` and `gpuarr.verify`."""
+
+import contextlib
+import math
+import os
+from typing import Any
+
+from gpuarr.devices import host
+from gpuarr.devices.placement import Placement
+from gpuarr.errors import CorruptFileError
+from gpuarr.formats.files import as_path
+from gpuarr.formats.opening import open_stored
+from gpuarr.formats.stored import StoredArray
+from gpuarr.layout.indexing import parse_index
+from gpuarr.pipeline.read import find_damage
+from gpuarr.pipeline.results import read_into, read_new
+from gpuarr.pipeline.settings import Meter, Progress, Settings
+
+_MOST_STRETCHES_NAMED = 20
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: Any = "auto",
+    *,
+    name: str | None = None,
+    out: Any = None,
+    framework: str | None = None,
+    engine: str = "auto",
+    verify: bool = True,
+    threads: int | None = None,
+    progress: Progress = None,
+) -> Any:
+    """Read what was saved, an array or a dict of arrays, to a GPU or the host.
+
+    Args:
+        path: The file's content decides its format, not its name.
+        device: A GPU's index, "cuda", "cuda:1", a CuPy or PyTorch device, "cpu", or "auto" for
+            the current GPU if there is one.
+        name: Read only this array.
+        out: An array of the right shape and dtype to fill and return.
+        framework: "torch" or "jax" for that library's arrays, rather than CuPy's or NumPy's.
+        engine: Where to decompress: "cpu", "gpu" or "auto".
+        verify: False skips the checksums, and accepts data that another program rewrote.
+        threads: By default, the cores that this process may use.
+        progress: As for `save`.
+
+    Example:
+        matrix = gpuarr.load("matrix.h5", device=0)
+    """
+    settings = Settings.parse(engine, threads)
+    placement = Placement.parse(device, framework) if out is None else Placement.beside_out(device)
+    with contextlib.closing(open_stored(as_path(path), verify)) as file:
+        arrays = {key: file.get(key) for key in (file.arrays if name is None else [name])}
+        as_dict = name is None and not file.lone
+        with Meter(progress, sum(map(_raw_bytes, arrays.values())), "loading") as meter:
+            if out is not None:
+                if as_dict:
+                    raise ValueError(f"out= takes one array: pick one of {list(arrays)} with name=")
+                (array,) = arrays.values()
+                index = parse_index(..., array.shape)
+                return read_into(array, index, out, placement, settings, meter.advance)
+            assert placement is not None
+            places = {
+                key: placement.for_dtype(array.dtype, among_others=as_dict)
+                for key, array in arrays.items()
+            }
+            host.check_fits(
+                sum(_raw_bytes(arrays[key]) for key in arrays if places[key].gpu is None)
+            )
+            results = {
+                key: read_new(
+                    array, parse_index(..., array.shape), places[key], settings, meter.advance
+                )
+                for key, array in arrays.items()
+            }
+    return results if as_dict else results.popitem()[1]
+
+
+def verify(
+    path: str | os.PathLike[str], *, threads: int | None = None, progress: Progress = None
+) -> None:
+    """Read and check a whole file. Raise CorruptFileError, naming arrays and rows, if damaged.
+
+    Another program's file gets whatever checks its format has.
+    """
+    settings = Settings.parse("cpu", threads)
+    findings, arrays = [], []
+    with contextlib.closing(open_stored(as_path(path), True)) as file:
+        for name in file.arrays:
+            try:
+                arrays.append(file.get(name))
+            except CorruptFileError as error:
+                findings.append(f"{name!r}, all rows ({error})")
+        with Meter(progress, sum(map(_raw_bytes, arrays)), "verifying") as meter:
+            for array in arrays:
+                if damaged := find_damage(array, settings, meter.advance):
+                    findings.append(f"{array.name!r}, rows {_name_rows(damaged)}")
+    if findings:
+        raise CorruptFileError(
+            f"{file.path} is damaged in {'; '.join(findings)}. gpuarr.open can still read the "
+            "rest. If another program rewrote them on purpose, read the file with verify=False."
+        )
+
+
+def _raw_bytes(array: StoredArray) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _name_rows(stretches: list[range]) -> str:
+    named = ", ".join(f"{rows[0]} to {rows[-1]}" for rows in stretches[:_MOST_STRETCHES_NAMED])
+    unnamed = len(stretches) - _MOST_STRETCHES_NAMED
+    return f"{named} and {unnamed} more stretches" if unnamed > 0 else named

@@ -1,0 +1,1 @@
+"""The stages of saving and loading, and the threads that run them."""

@@ -1,0 +1,96 @@
+"""The load pipeline: format, codec, device."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from gpuarr.devices.cuda import DeviceArray
+from gpuarr.devices.intake import Memory
+from gpuarr.errors import CorruptFileError
+from gpuarr.formats.stored import StoredArray
+from gpuarr.layout.grid import CHUNK_BYTES, Box, box_shape
+from gpuarr.layout.selection import Pieces, Selection
+from gpuarr.pipeline.runner import run_in_order
+from gpuarr.pipeline.settings import Settings, window_for
+from gpuarr.pipeline.write import open_transfer
+
+# A host array needs no slabs, so its pieces can be larger, which means less Python for each byte.
+_HOST_PIECE_BYTES = 4 * CHUNK_BYTES
+_MOST_CHUNKS_IN_PIECE = 256
+_PIECES_PER_WORKER = 8
+
+
+def read_selection(
+    array: StoredArray,
+    selection: Selection,
+    target: Memory,
+    settings: Settings,
+    advance: Callable[[int], None],
+) -> None:
+    """Fill `target`, which has the selection's shape. It is complete when this returns."""
+    if math.prod(target.shape):
+        read_with_cpu(array, selection, target, settings, advance)
+
+
+def read_with_cpu(
+    array: StoredArray,
+    selection: Selection,
+    target: Memory,
+    settings: Settings,
+    advance: Callable[[int], None],
+) -> None:
+    grid, on_gpu = array.grid, isinstance(target, DeviceArray)
+    pieces = Pieces(selection, grid.chunks)
+    workers = settings.workers(pieces.chunk_count, 3 * max(grid.chunk_bytes, CHUNK_BYTES))
+    window = window_for(workers) if on_gpu else 4 * workers
+    chunks_in_piece = max(
+        1,
+        min(
+            (CHUNK_BYTES if on_gpu else _HOST_PIECE_BYTES) // grid.chunk_bytes,
+            pieces.chunk_count // (_PIECES_PER_WORKER * workers),
+            _MOST_CHUNKS_IN_PIECE,
+        ),
+    )
+    slab_bytes = min(chunks_in_piece * grid.chunk_bytes, math.prod(target.shape) * grid.item_bytes)
+
+    with open_transfer(target, slab_bytes) as transfer:
+
+        def read(slot: int, part: Selection, box: Box) -> int:
+            transfer.fill(slot, box, partial(array.read, part))
+            return math.prod(box_shape(box)) * grid.item_bytes
+
+        jobs = (
+            partial(read, number % window, *piece)
+            for number, piece in enumerate(pieces.cut(chunks_in_piece))
+        )
+        if pieces.chunk_count == 1:
+            advance(next(jobs)())
+        else:
+            run_in_order(jobs, advance, workers=workers, window=window)
+
+
+def find_damage(
+    array: StoredArray, settings: Settings, advance: Callable[[int], None]
+) -> list[range]:
+    """Check every chunk, and return the stretches of rows that are damaged."""
+    grid = array.grid
+    damaged: list[range] = []
+
+    def check(index: int) -> tuple[Box, bool]:
+        try:
+            array.verify_chunk(index)
+        except CorruptFileError:
+            return grid.box(index), False
+        return grid.box(index), True
+
+    def note(result: tuple[Box, bool]) -> None:
+        box, intact = result
+        if not intact:
+            joins = damaged and damaged[-1].stop >= box[0].start
+            damaged.append(range(damaged.pop().start if joins else box[0].start, box[0].stop))
+        advance(math.prod(box_shape(box)) * grid.item_bytes)
+
+    jobs: Iterator[Callable[[], tuple[Box, bool]]] = (partial(check, i) for i in range(grid.count))
+    workers = settings.workers(grid.count, 3 * grid.chunk_bytes)
+    run_in_order(jobs, note, workers=workers, window=4 * workers)
+    return damaged

@@ -1,0 +1,81 @@
+"""The save pipeline: device, codec, format."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from gpuarr.codecs.encoder import ChunkEncoder
+from gpuarr.codecs.spec import ArraySpec
+from gpuarr.devices.cuda import DeviceArray
+from gpuarr.devices.host import HostArray
+from gpuarr.devices.intake import Memory
+from gpuarr.devices.transfer import Transfer
+from gpuarr.devices.views import with_unit_axes
+from gpuarr.formats.stored import ChunkSink
+from gpuarr.layout.grid import Box, Grid
+from gpuarr.pipeline.runner import run_in_order
+from gpuarr.pipeline.settings import Settings, window_for
+
+_Encoded = tuple[int, memoryview, np.ndarray, int]  # index, framed chunk, its buffer, raw bytes
+
+
+def write_chunks(
+    source: Memory,
+    spec: ArraySpec,
+    sink: ChunkSink,
+    settings: Settings,
+    advance: Callable[[int], None],
+    first_chunk: int = 0,
+) -> None:
+    """Encode `source` into `sink`. It holds the array's rows from those of `first_chunk` on."""
+    if not math.prod(source.shape):
+        return
+    source = with_unit_axes(source, source.shape or (1,))
+    _write_with_cpu(source, spec, sink, settings, advance, first_chunk)
+
+
+def open_transfer(memory: Memory, slab_bytes: int) -> HostArray | Transfer:
+    return Transfer(memory, slab_bytes) if isinstance(memory, DeviceArray) else memory
+
+
+def _write_with_cpu(
+    source: Memory,
+    spec: ArraySpec,
+    sink: ChunkSink,
+    settings: Settings,
+    advance: Callable[[int], None],
+    first_chunk: int,
+) -> None:
+    grid = Grid(source.shape, spec.chunks, spec.dtype.itemsize)
+    encoder = ChunkEncoder(spec)
+    # For each worker, a scratch chunk and one and a half each of output and pinned buffers.
+    workers = settings.workers(grid.count, grid.chunk_bytes * 4)
+    window = window_for(workers)
+    spare: list[np.ndarray] = []  # last in, first out: the buffer most likely to be in cache
+
+    def encode(index: int, values: Callable[[], np.ndarray]) -> _Encoded:
+        try:
+            buffer = spare.pop()
+        except IndexError:
+            buffer = np.empty(sink.headroom + encoder.capacity + sink.tailroom, np.uint8)
+        chunk = values()
+        size = encoder.encode(index, chunk, buffer[sink.headroom :])
+        return index, sink.frame(buffer.data, size), buffer, chunk.nbytes
+
+    def write(encoded: _Encoded) -> None:
+        index, framed, buffer, raw_bytes = encoded
+        sink.write(index, framed)
+        spare.append(buffer)
+        advance(raw_bytes)
+
+    def jobs(
+        fetch: Callable[[int, Box], Callable[[], np.ndarray]],
+    ) -> Iterator[Callable[[], _Encoded]]:
+        for number in range(grid.count):
+            yield partial(encode, first_chunk + number, fetch(number % window, grid.box(number)))
+
+    slab_bytes = min(grid.chunk_bytes, math.prod(source.shape) * grid.item_bytes)
+    with open_transfer(source, slab_bytes) as transfer:
+        run_in_order(jobs(transfer.fetch), write, workers=workers, window=window)
