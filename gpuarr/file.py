@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from gpuarr.devices.placement import Placement
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.files import as_path
 from gpuarr.formats.opening import open_stored
+from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.stored import StoredArray, StoredFile, Unreadable
-from gpuarr.layout.grid import Shape
+from gpuarr.layout.grid import CHUNK_BYTES, Shape
 from gpuarr.layout.indexing import parse_index
+from gpuarr.layout.selection import as_array
 from gpuarr.layout.sizes import format_bytes
+from gpuarr.pipeline.ragged import place_rows, read_rows
 from gpuarr.pipeline.results import read_into, read_new
 from gpuarr.pipeline.settings import Settings
 
@@ -67,7 +70,8 @@ class File(Mapping[str, "Array"]):
         self.close()
 
     def __getitem__(self, name: str) -> "Array":
-        return Array(self, name)
+        ragged = isinstance(self._open().get(name), StoredRagged)
+        return RaggedArray(self, name) if ragged else Array(self, name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._open().arrays
@@ -124,7 +128,7 @@ class Array:
 
     def __init__(self, file: File, name: str) -> None:
         self._file, self.name = file, name
-        stored = self._stored()
+        stored = file._open().get(name)
         self.shape: Shape = file._shapes[name]  # an unpickled file may have grown since
         self.dtype: np.dtype = stored.dtype
         self.chunks: Shape | None = stored.chunks
@@ -156,11 +160,8 @@ class Array:
         if out is not None:
             named = None if device is None else Placement.beside_out(device)
             return read_into(stored, index, out, named, settings)
-        if device is None:
-            placement = replace(self._file._placement, framework=framework)
-        else:
-            placement = Placement.parse(device, framework)
-        values = read_new(stored, index, placement.for_dtype(self.dtype), settings)
+        placement = self._placement(device, framework).for_dtype(self.dtype)
+        values = read_new(stored, index, placement, settings)
         return values[()] if index.scalar and isinstance(values, np.ndarray) else values
 
     def __getitem__(self, key: Any) -> Any:
@@ -190,5 +191,61 @@ class Array:
     def _summary(self) -> str:
         return f"{self.dtype} {self.shape}"
 
+    def _placement(self, device: Any, framework: str | None) -> Placement:
+        if device is None:
+            return replace(self._file._placement, framework=framework)
+        return Placement.parse(device, framework)
+
     def _stored(self) -> StoredArray:
-        return self._file._open().get(self.name)
+        return cast(StoredArray, self._file._open().get(self.name))
+
+
+class RaggedArray(Array):
+    """Rows of different lengths. One row is an array, bytes or a string; several are a list."""
+
+    @property
+    def nbytes(self) -> int:
+        rows = self._rows()
+        return rows.values.shape[0] * rows.step_bytes
+
+    def read(
+        self,
+        key: Any = ...,
+        device: Any = None,
+        out: Any = None,
+        *,
+        framework: str | None = None,
+        engine: str = "auto",
+    ) -> Any:
+        """Read the rows that `key` picks. Bytes and strings stay on the host."""
+        if out is not None:
+            raise ValueError(f"{self.name!r} is ragged, so its rows come as a list: drop out=")
+        stored, index = self._rows(), parse_index(key, self.shape)
+        if len(index.shape) > 1:
+            raise IndexError(f"{self.name!r} is ragged: pick its rows with a flat index")
+        rows = as_array(index.selection[0])[index.rest].reshape(-1)
+        placement = place_rows(stored, self._placement(device, framework))
+        settings = Settings.parse(engine, self._file._settings.threads)
+        found = read_rows(stored, rows, placement, settings)
+        return found if index.shape else found[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        step = max(1, min(CHUNK_BYTES * len(self) // max(1, self.nbytes), 1 << 16))
+        for start in range(0, len(self), step):
+            yield from self[start : start + step]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise TypeError(f"{self.name!r} is ragged: index it with [:] for a list of its rows")
+
+    def __repr__(self) -> str:
+        return (
+            f"<gpuarr.Array {self.name!r} {self._summary()}, {format_bytes(self.nbytes)}, "
+            f"in {self._file.path!r}>"
+        )
+
+    def _summary(self) -> str:
+        kind = self._rows().row_kind
+        return f"ragged {self.dtype if kind == 'array' else kind} {self.shape}"
+
+    def _rows(self) -> StoredRagged:
+        return cast(StoredRagged, self._file._open().get(self.name))

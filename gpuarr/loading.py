@@ -3,15 +3,20 @@
 import contextlib
 import math
 import os
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from gpuarr.devices import host
 from gpuarr.devices.placement import Placement
 from gpuarr.errors import CorruptFileError
 from gpuarr.formats.files import as_path
 from gpuarr.formats.opening import open_stored
+from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.stored import StoredArray
 from gpuarr.layout.indexing import parse_index
+from gpuarr.pipeline.ragged import find_damaged_rows, place_rows, read_rows
 from gpuarr.pipeline.read import find_damage
 from gpuarr.pipeline.results import read_into, read_new
 from gpuarr.pipeline.settings import Meter, Progress, Settings
@@ -32,6 +37,8 @@ def load(
     progress: Progress = None,
 ) -> Any:
     """Read what was saved, an array or a dict of arrays, to a GPU or the host.
+
+    A ragged array is a list of its rows. Rows of bytes and strings stay on the host.
 
     Args:
         path: The file's content decides its format, not its name.
@@ -58,20 +65,17 @@ def load(
                 if as_dict:
                     raise ValueError(f"out= takes one array: pick one of {list(arrays)} with name=")
                 (array,) = arrays.values()
+                if isinstance(array, StoredRagged):
+                    raise ValueError(f"{array.name!r} is ragged, so it loads as a list: drop out=")
                 index = parse_index(..., array.shape)
                 return read_into(array, index, out, placement, settings, meter.advance)
             assert placement is not None
-            places = {
-                key: placement.for_dtype(array.dtype, among_others=as_dict)
-                for key, array in arrays.items()
-            }
+            places = {key: _place(array, placement, as_dict) for key, array in arrays.items()}
             host.check_fits(
                 sum(_raw_bytes(arrays[key]) for key in arrays if places[key].gpu is None)
             )
             results = {
-                key: read_new(
-                    array, parse_index(..., array.shape), places[key], settings, meter.advance
-                )
+                key: _read_whole(array, places[key], settings, meter.advance)
                 for key, array in arrays.items()
             }
     return results if as_dict else results.popitem()[1]
@@ -94,7 +98,11 @@ def verify(
                 findings.append(f"{name!r}, all rows ({error})")
         with Meter(progress, sum(map(_raw_bytes, arrays)), "verifying") as meter:
             for array in arrays:
-                if damaged := find_damage(array, settings, meter.advance):
+                if isinstance(array, StoredRagged):
+                    damaged = find_damaged_rows(array, settings, meter.advance)
+                else:
+                    damaged = find_damage(array, settings, meter.advance)
+                if damaged:
                     findings.append(f"{array.name!r}, rows {_name_rows(damaged)}")
     if findings:
         raise CorruptFileError(
@@ -103,7 +111,26 @@ def verify(
         )
 
 
-def _raw_bytes(array: StoredArray) -> int:
+def _place(array: StoredArray | StoredRagged, placement: Placement, in_dict: bool) -> Placement:
+    if isinstance(array, StoredRagged):
+        return place_rows(array, placement, in_dict)
+    return placement.for_dtype(array.dtype, among_others=in_dict)
+
+
+def _read_whole(
+    array: StoredArray | StoredRagged,
+    placement: Placement,
+    settings: Settings,
+    advance: Callable[[int], None],
+) -> Any:
+    if isinstance(array, StoredRagged):
+        return read_rows(array, np.arange(array.shape[0]), placement, settings, advance)
+    return read_new(array, parse_index(..., array.shape), placement, settings, advance)
+
+
+def _raw_bytes(array: StoredArray | StoredRagged) -> int:
+    if isinstance(array, StoredRagged):
+        array = array.values
     return math.prod(array.shape) * array.dtype.itemsize
 
 

@@ -21,6 +21,7 @@ MANIFEST_NAME = "__gpuarr__"
 LONE_NAME = "data"
 MAX_ATTRS_BYTES = 1 << 20
 MAX_NAME_BYTES = 1024
+ROW_KINDS = ("array", "bytes", "str")
 KNOWN_FEATURES: frozenset[str] = frozenset()
 
 _OPENING = b'{"crc32c":"%08x","manifest":'
@@ -29,11 +30,12 @@ _OPENING_BYTES = len(_OPENING % 0)
 
 @dataclass(frozen=True)
 class Manifest:
-    arrays: tuple[ArraySpec, ...]
+    arrays: tuple[ArraySpec, ...]  # with each ragged array as its two `ragged_parts`
     lone: bool  # one array, rather than a mapping
     attrs: dict[str, Any]
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
     requires: tuple[str, ...] = ()
+    ragged: dict[str, str] = field(default_factory=dict)  # names, and their `ROW_KINDS`
 
     def encode(self) -> bytes:
         document = {
@@ -41,7 +43,7 @@ class Manifest:
             "requires": self.requires,
             "uuid": self.uuid,
             "form": "array" if self.lone else "mapping",
-            "arrays": [_spec_to_json(spec) for spec in self.arrays],
+            "arrays": _nest_ragged([_spec_to_json(s) for s in self.arrays], self.ragged),
             "attrs": self.attrs,
         }
         body = json.dumps(document, separators=(",", ":")).encode()
@@ -59,13 +61,52 @@ class Manifest:
                 raise needs_upgrade(path, f"format version {document['format']}")
             if unknown := sorted(set(document["requires"]) - KNOWN_FEATURES):
                 raise needs_upgrade(path, f"the feature {unknown[0]!r}")
-            arrays = tuple(_spec_from_json(entry, path) for entry in document["arrays"])
-            lone = document["form"] == "array"
-            return cls(
-                arrays, lone, dict(document["attrs"]), document["uuid"], document["requires"]
-            )
+            entries, ragged = _flatten_ragged(document["arrays"], path)
+            arrays = tuple(_spec_from_json(entry, path) for entry in entries)
+            lone, attrs = document["form"] == "array", dict(document["attrs"])
+            return cls(arrays, lone, attrs, document["uuid"], document["requires"], ragged)
         except (KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
             raise damaged_metadata(path, f"its manifest is invalid ({error!r})") from error
+
+
+def ragged_parts(name: str) -> tuple[str, str]:
+    """The names of the dense arrays that hold a ragged one."""
+    return f"{name}/values", f"{name}/offsets"
+
+
+def _nest_ragged(entries: list[dict[str, Any]], ragged: dict[str, str]) -> list[dict[str, Any]]:
+    nested: dict[str, dict[str, Any]] = {}
+    for entry in entries:
+        name, _, part = entry["name"].rpartition("/")
+        if name in ragged:
+            whole = {"name": name, "kind": "ragged", "rows": ragged[name]}
+            nested.setdefault(name, whole)[part] = entry
+        else:
+            nested[entry["name"]] = entry
+    return list(nested.values())
+
+
+def _flatten_ragged(nested: Any, path: str) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    entries, ragged = [], {}
+    for entry in nested:
+        if entry["kind"] != "ragged":
+            entries.append(entry)
+            continue
+        name, rows, values, offsets = (entry[key] for key in ("name", "rows", "values", "offsets"))
+        if rows not in ROW_KINDS:
+            raise needs_upgrade(path, f"ragged rows of the kind {rows!r}")
+        if not (
+            isinstance(name, str)
+            and (values["name"], offsets["name"]) == ragged_parts(name)
+            and (offsets["dtype"], len(offsets["shape"])) == ("<i8", 1)
+            and offsets["shape"][0] > 0
+            and values["shape"]
+            and (rows == "array" or (values["dtype"], len(values["shape"])) == ("|u1", 1))
+        ):
+            raise ValueError(f"the layout of {name!r} is impossible")
+        entries += [values, offsets]
+        ragged[name] = rows
+    return entries, ragged
 
 
 def damaged_metadata(path: str, what: str) -> CorruptFileError:

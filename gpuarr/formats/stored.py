@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from gpuarr.errors import CorruptFileError, GpuarrError
 from gpuarr.layout.dtypes import bits_dtype
 from gpuarr.layout.grid import CHUNK_BYTES, Grid, Shape, box_shape, plan_chunks
 from gpuarr.layout.selection import Pieces, Selection, from_box, take
+
+if TYPE_CHECKING:
+    from gpuarr.formats.ragged import StoredRagged
 
 
 class ChunkSink(Protocol):
@@ -98,13 +101,13 @@ class Unreadable:
 class StoredFile:
     path: str
     format: str
-    arrays: dict[str, StoredArray | Unreadable]
+    arrays: dict[str, "StoredArray | StoredRagged | Unreadable"]
     lone: bool  # `load` returns the only array, not a dict
     attrs: dict[str, Any] = field(default_factory=dict)
     uuid: str | None = None  # None for another program's file
     close: Callable[[], object] = lambda: None  # not while another thread reads
 
-    def get(self, name: str) -> StoredArray:
+    def get(self, name: str) -> "StoredArray | StoredRagged":
         if name not in self.arrays:
             names = ", ".join(map(repr, list(self.arrays)[:20])) or "no arrays"
             more = f" and {len(self.arrays) - 20} more" if len(self.arrays) > 20 else ""

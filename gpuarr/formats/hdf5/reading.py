@@ -16,7 +16,8 @@ from gpuarr.formats.files import OpenFile
 from gpuarr.formats.frames import Hdf5Framing
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.writing import scalar_checksum
-from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata
+from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata, ragged_parts
+from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.stored import InMemoryArray, StoredArray, StoredFile, Unreadable
 
 
@@ -41,10 +42,27 @@ def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
         manifest = read_manifest(hdf5, file.path)
         if manifest is None:
             return None
-        arrays = {spec.name: _open_array(file, hdf5, spec, verify) for spec in manifest.arrays}
+        dense = {spec.name: _open_array(file, hdf5, spec, verify) for spec in manifest.arrays}
+    arrays = _join_ragged(file.path, dense, manifest.ragged)
     return StoredFile(
         file.path, "hdf5", arrays, manifest.lone, manifest.attrs, manifest.uuid, file.close
     )
+
+
+def _join_ragged(
+    path: str, dense: dict[str, StoredArray | Unreadable], ragged: dict[str, str]
+) -> dict[str, StoredArray | StoredRagged | Unreadable]:
+    arrays: dict[str, StoredArray | StoredRagged | Unreadable] = {}
+    for name, array in dense.items():
+        if (whole := name.rpartition("/")[0]) not in ragged:
+            arrays[name] = array
+            continue
+        values, offsets = (dense[part] for part in ragged_parts(whole))
+        if isinstance(values, Unreadable) or isinstance(offsets, Unreadable):
+            arrays[whole] = values if isinstance(values, Unreadable) else offsets
+        else:
+            arrays[whole] = StoredRagged(path, whole, ragged[whole], values, offsets)
+    return arrays
 
 
 def read_manifest(hdf5: h5py.File, path: str) -> Manifest | None:
