@@ -1,6 +1,7 @@
 """Reading gpuarr's own chunks, which carry checksums, from either format."""
 
 import collections
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -102,6 +103,11 @@ class Blosc2Array(CheckedArray):
     def head(self, index: int) -> _native.Head:
         with self.naming_damage():
             return self._reader.head(index)
+
+    def read_stored(self, index: int, out: np.ndarray) -> bool:
+        """Fill `out` with the start of a chunk's stored bytes, unchecked. False if too few came."""
+        with self.naming_damage():
+            return os.preadv(self.file.descriptor, [out.data], self.addresses[index]) == len(out)
 
     def details(self) -> dict[str, Any]:
         heads = [self.head(index) for index in range(self.grid.count)]

@@ -10,6 +10,7 @@ from gpuarr.errors import CorruptFileError
 from gpuarr.formats.stored import StoredArray
 from gpuarr.layout.grid import CHUNK_BYTES, Box, box_shape
 from gpuarr.layout.selection import Pieces, Selection
+from gpuarr.pipeline.gpu_read import Piece, read_with_gpu
 from gpuarr.pipeline.runner import run_in_order
 from gpuarr.pipeline.settings import Settings, window_for
 from gpuarr.pipeline.write import open_transfer
@@ -29,7 +30,9 @@ def read_selection(
 ) -> None:
     """Fill `target`, which has the selection's shape. It is complete when this returns."""
     if math.prod(target.shape):
-        read_with_cpu(array, selection, target, settings, advance)
+        left = read_with_gpu(array, selection, target, settings, advance)
+        if left is None or left:
+            read_with_cpu(array, selection, target, settings, advance, left)
 
 
 def read_with_cpu(
@@ -38,6 +41,7 @@ def read_with_cpu(
     target: Memory,
     settings: Settings,
     advance: Callable[[int], None],
+    only: list[Piece] | None = None,
 ) -> None:
     grid, on_gpu = array.grid, isinstance(target, DeviceArray)
     pieces = Pieces(selection, grid.chunks)
@@ -61,7 +65,7 @@ def read_with_cpu(
 
         jobs = (
             partial(read, number % window, *piece)
-            for number, piece in enumerate(pieces.cut(chunks_in_piece))
+            for number, piece in enumerate(only or pieces.cut(chunks_in_piece))
         )
         if pieces.chunk_count == 1:
             advance(next(jobs)())

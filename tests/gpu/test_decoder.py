@@ -131,6 +131,9 @@ SMALL_CHUNKS = {
     "runs": lambda rng: encoded(cases.with_runs(rng, 60, (1, 16)), RUNS),
     "raw literals": lambda rng: encoded(cases.with_runs(rng, 600, (1, 2), (8, 12)), RUNS),
     "planes": lambda rng: encoded(np.cumsum(cases.skewed(rng, 600), dtype="u4"), planes(4, True)),
+    "more planes than expected": lambda rng: dataclasses.replace(
+        encoded(cases.skewed(rng, 2400), planes(4)), layout=_native.ChunkLayout(1, 1, 2400, 2400, 1)
+    ),
     "strips": lambda rng: encoded(cases.with_runs(rng, 50)[:1900], RUNS, 600, 1000, 2),
 }
 

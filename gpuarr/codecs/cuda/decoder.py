@@ -49,6 +49,11 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // _VECTOR_BYTES) * _VECTOR_BYTES
 
 
+def max_stored_bytes(layout: ChunkLayout) -> int:
+    """Return the size above which a chunk cannot be one that the kernels decode."""
+    return layout.head_bytes + layout.blocks * (layout.block_bytes + 5 * _MAX_PLANES)
+
+
 def scratch_bytes(layout: ChunkLayout, chunks: int) -> int:
     """Return the device memory that `Decoder.decode` needs for a batch of this many chunks."""
     per_block = _BLOCK_PLAN_BYTES + 2 * _area_bytes(layout)
@@ -89,8 +94,8 @@ class Decoder:
             raise ValueError(f"{chunks} chunks need {scratch_bytes(layout, chunks)} scratch bytes")
         if statuses.nbytes < chunks * STATUS.itemsize:
             raise ValueError(f"{chunks} chunks need {chunks} statuses")
-        sizes = (jobs.data.ptr, stored.data.ptr, stored.nbytes, scratch.data.ptr)
-        if any(size % _VECTOR_BYTES for size in sizes):
+        edges = (jobs.data.ptr, stored.data.ptr, stored.nbytes, scratch.data.ptr)
+        if any(edge % _VECTOR_BYTES for edge in edges):
             raise ValueError("jobs, stored and scratch must be aligned to 16 bytes")
         if not chunks:
             return
