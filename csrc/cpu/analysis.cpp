@@ -55,6 +55,30 @@ Histogram count_bytes(const u8* data, u32 size) {
   return counts;
 }
 
+Histogram sample_bytes(const u8* data, u32 size) {
+  constexpr u32 kPieceBytes = 16, kPieces = kHistogramSampleBytes / kPieceBytes;
+  u8 sample[kHistogramSampleBytes];
+  // An odd stride keeps the pieces from meeting the same columns of every row.
+  const u32 stride = ((size - kPieceBytes) / (kPieces - 1) - 1) | 1;
+  for (u32 i = 0; i < kPieces; i++)
+    std::memcpy(sample + i * kPieceBytes, data + i * stride, kPieceBytes);
+  return count_bytes(sample, kHistogramSampleBytes);
+}
+
+// Numeric data thins out gradually, so what a sample lacks lies beside its rare symbols.
+void add_likely_symbols(Histogram& sample) {
+  constexpr u32 kRare = 8, kReach = 10;
+  u8 rare[256 + 2 * kReach], likely[256] = {};
+  for (u32 symbol = 0; symbol < 256; symbol++) rare[kReach + symbol] = sample[symbol] - 1 < kRare;
+  std::memcpy(rare, rare + 256, kReach);
+  std::memcpy(rare + 256 + kReach, rare + kReach, kReach);
+  for (u32 shift = 0; shift <= 2 * kReach; shift++) {
+    for (u32 symbol = 0; symbol < 256; symbol++) likely[symbol] |= rare[symbol + shift];
+  }
+  for (u32 symbol = 0; symbol < 256; symbol++)
+    sample[symbol] = larger<u32>(2 * sample[symbol], likely[symbol]);
+}
+
 u64 huffman_cost(const Histogram& counts) {
   const u32 total = std::accumulate(counts.begin(), counts.end(), 0u);
   u64 cost = 0;

@@ -17,6 +17,11 @@ inline bool is_constant(const u8* data, size_t size) {
 }
 
 Histogram count_bytes(const u8* data, u32 size);
+// Counts about kHistogramSampleBytes, from pieces spread over a stream at least that long.
+constexpr u32 kHistogramSampleBytes = 4096;
+Histogram sample_bytes(const u8* data, u32 size);
+// Gives a count to the symbols that a sample is most likely to have missed.
+void add_likely_symbols(Histogram& sample);
 u64 huffman_cost(const Histogram& counts);
 
 struct Probe {

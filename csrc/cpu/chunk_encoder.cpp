@@ -151,6 +151,7 @@ u32 encode_chunk(const ChunkLayout& layout, const Coding& coding, ChunkPlace pla
   u8* const spare = scratch.padded.reserve(size);
   ChunkBuilder chunk(layout, place, out);
   scratch.batch.clear();
+  scratch.streams.start_chunk();
   for (u32 index = 0; index < layout.blocks() && layout.block_start(index) < filled; index++) {
     const u8* const block = padded_block(layout, data, filled, index, spare);
     if (coding.recipe == Recipe::runs) {

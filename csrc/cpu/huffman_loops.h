@@ -2,19 +2,20 @@
 #pragma once
 
 #include "../format/stream.h"
+#include "kernels.h"
 #include "loops.h"
 
 namespace gpuarr {
 
 // Maps the next 11 bits to all the symbols, up to six, whose codes lie wholly within them.
-// An entry's bytes are: bits used, symbols found, the symbols.
+// An entry's bytes are: the bits used, the symbols, how many they are.
 struct HuffmanLookup {
   static constexpr u32 kMaxSymbols = 6;
   // The table for k bits starts at 1 << k. The shorter ones only serve to build the longest.
-  alignas(64) u64 entries[(2 << kMaxCodeBits) + 1];
+  alignas(64) u64 entries[2 << kMaxCodeBits];
   u8 lengths[256];
 
-  const u8* table() const { return reinterpret_cast<const u8*>(entries + (1 << kMaxCodeBits)); }
+  const u64* table() const { return entries + (1 << kMaxCodeBits); }
 };
 
 namespace loops {
@@ -22,31 +23,33 @@ namespace loops {
 constexpr u32 kCodesPerWord = 5;  // 5 * 11 bits and 7 left over fit in 64
 
 GPUARR_LOOP u8* huffman_encode(const u8* symbols, u32 count, const u64* codes, u8* out) {
-  // Bits enter at the top of `pending`. Summing whole entries sums their lengths in the low byte.
-  u64 pending = 0, pending_bits = 0;
-  const auto append = [&](u64 group, u64 group_bits) __attribute__((always_inline)) {
-    pending = pending >> (group_bits & 63) | (group & ~u64(255));
-    pending_bits = (pending_bits + group_bits) & 63;
-    store_le<8>(out, pending >> (-pending_bits & 63));
-    out += pending_bits / 8;
-    pending_bits %= 8;
+  // Bits enter at the top of `pending`. Summing whole entries sums their lengths in the low bits.
+  u64 pending = 0, total = 0;
+  const auto append = [&](u64 group, u64 sum) __attribute__((always_inline)) {
+    pending = pending >> (sum & 63) | (group & ~u64(255));
+    const u32 whole_bytes = u32(total) / 8;
+    total += sum;
+    store_le<8>(out + whole_bytes, pending >> ((8 * whole_bytes - total) & 63));
   };
   const u8* at = symbols + count;
-  for (; count % kCodesPerWord; count--) {
+  for (; count % (2 * kCodesPerWord); count--) {
     const u64 code = codes[*--at];
     append(code, code);
   }
-  for (; at != symbols; at -= kCodesPerWord) {
-    u64 group = codes[at[-1]], group_bits = group;
-    for (int i = 2; i <= int(kCodesPerWord); i++) {
-      const u64 code = codes[at[-i]];
-      group = group >> (code & 63) | code;
-      group_bits += code;
+  while (at != symbols) {
+    for (u32 word = 0; word < 2; word++, at -= kCodesPerWord) {
+      u64 group = codes[at[-1]], sum = group;
+      for (int i = 2; i <= int(kCodesPerWord); i++) {
+        const u64 code = codes[at[-i]];
+        group = group >> (code & 63) | code;
+        sum += code;
+      }
+      append(group, sum);
     }
-    append(group, group_bits);
   }
   append(u64(1) << 63, 1);
-  return out + (pending_bits != 0);
+  const bool complete = !(total / kNoCode % kMaxStreamBytes);
+  return complete ? out + divide_up(u32(total), 8u) : nullptr;
 }
 
 GPUARR_LOOP void huffman_prepare(const u8* lengths, HuffmanLookup& lookup) {
@@ -60,7 +63,8 @@ GPUARR_LOOP void huffman_prepare(const u8* lengths, HuffmanLookup& lookup) {
   while (!counts[shortest]) shortest++;
 
   const auto prepend = [](u64 first, u64 rest) {
-    return ((rest & ~u64(0xFFFF)) << 8) + (rest & 0xFFFF) + first;
+    constexpr u64 kSymbols = 0x00FFFFFFFFFFFF00;
+    return ((rest & kSymbols) << 8) + (rest & ~kSymbols) + first;
   };
   lookup.entries[1] = 0;
   for (u32 bits = 1; bits <= kMaxCodeBits; bits++) {
@@ -71,7 +75,7 @@ GPUARR_LOOP void huffman_prepare(const u8* lengths, HuffmanLookup& lookup) {
     for (u32 length = shortest; length <= bits; length++) {
       const size_t span = size_t(1) << (bits - length);
       for (u32 i = counts[length]; i--;) {
-        const u64 first = u64(by_length[length][i]) << 16 | 1 << 8 | length;
+        const u64 first = u64(1) << 56 | u64(by_length[length][i]) << 8 | length;
         at -= span;
         if (length > 1 || bits == 1) {
           for (size_t j = 0; j < span; j++) at[j] = prepend(first, lookup.entries[span + j]);
@@ -92,12 +96,12 @@ struct HuffmanCursor {
   u64 window;
   u8* out;
 
-  GPUARR_LOOP void step(const u8* table) {
-    const u8* entry = table + (window >> (64 - kMaxCodeBits)) * sizeof(u64);
-    const u64 bits = entry[0], found = entry[1], symbols = load_le<8>(entry + 2);
-    window <<= bits & 63;
-    store_le<8>(out, symbols);
-    out += found;
+  GPUARR_LOOP u64 peek(const u64* table) const { return table[window >> (64 - kMaxCodeBits)]; }
+  GPUARR_LOOP void step(const u64* table) {
+    const u64 entry = peek(table);
+    window <<= entry & 63;
+    store_le<8>(out, entry >> 8 | entry << 56);  // a rotation needs no spare register
+    out += entry >> 56;
   }
   GPUARR_LOOP void refill() {
     const u64 used = u64(__builtin_ctzll(window));
@@ -124,7 +128,7 @@ GPUARR_LOOP bool huffman_finish(const HuffmanLookup& lookup, HuffmanCursor curso
   };
   while (cursor.out != out_end) {
     if (bits_left() <= 0) return false;
-    const u8 symbol = lookup.table()[(cursor.window >> (64 - kMaxCodeBits)) * sizeof(u64) + 2];
+    const u8 symbol = u8(cursor.peek(lookup.table()) >> 8);
     *cursor.out++ = symbol;
     cursor.window <<= lookup.lengths[symbol];
     cursor.refill();
@@ -138,7 +142,7 @@ GPUARR_LOOP bool huffman_decode(const HuffmanLookup& lookup, const u8* const* qu
     if (bits_below_mark(quarters[q], u32(quarters[q + 1] - quarters[q])) < 0) return false;
   }
   const u8* const in_floor = quarters[0] - 16;
-  const u8* const table = lookup.table();
+  const u64* const table = lookup.table();
   const auto out_at = [&](u32 q) { return out + quarter_start(count, q); };
   const auto open = [&](u32 q) {
     const u8* in = quarters[q + 1] - 8;

@@ -11,6 +11,9 @@ namespace gpuarr {
 
 struct HuffmanLookup;
 
+// The code-table entry of a symbol that has no code. It lies between the length and the code.
+constexpr u64 kNoCode = u64(1) << 32;
+
 struct Kernels {
   const char* name;
 
@@ -23,7 +26,7 @@ struct Kernels {
   void (*mark_repeats)(const u8* data, u32 size, u64* marks);
 
   // `codes` holds each symbol's code in the top bits and its length in the low byte.
-  // Returns the end of the bit stream, and may write 8 bytes past it.
+  // Returns the end of the bit stream, or null if a symbol had no code. May write 8 bytes more.
   u8* (*huffman_encode)(const u8* symbols, u32 count, const u64* codes, u8* out);
   // `quarters` are the five bounds of four bit streams, with 16 readable bytes before the first.
   bool (*huffman_decode)(const HuffmanLookup& lookup, const u8* const* quarters, u32 count,

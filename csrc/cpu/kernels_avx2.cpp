@@ -84,19 +84,30 @@ AVX2 inline void to_elements(Vector* v) {
   }
 }
 
-// Running sums of 32 bytes, on top of `carry`, which holds the sum so far in every byte.
-AVX2 inline Vector running_sums(Vector v, Vector& carry) {
-  v = _mm256_add_epi8(v, _mm256_slli_si256(v, 1));
-  v = _mm256_add_epi8(v, _mm256_slli_si256(v, 2));
-  v = _mm256_add_epi8(v, _mm256_slli_si256(v, 4));
-  v = _mm256_add_epi8(v, _mm256_slli_si256(v, 8));
-  const Vector half_sums = _mm256_shuffle_epi8(v, _mm256_set1_epi8(15));
-  carry =
-      _mm256_add_epi8(carry, _mm256_add_epi8(half_sums, _mm256_permute4x64_epi64(half_sums, 0x4E)));
-  // Work back from the total: each half lacks only what follows it.
-  const Vector from_half_on =
-      _mm256_add_epi8(half_sums, _mm256_permute2x128_si256(half_sums, half_sums, 0x81));
-  return _mm256_add_epi8(v, _mm256_sub_epi8(carry, from_half_on));
+// The last element of each half, in every place of that half.
+template <u32 Size>
+AVX2 inline Vector last_elements(Vector v) {
+  constexpr u64 kPlaces = 0x0706050403020100 & (Size - 1) * 0x0101010101010101;
+  if constexpr (Size == 16) return v;
+  return _mm256_shuffle_epi8(v, _mm256_set1_epi64x(kPlaces + (16 - Size) * 0x0101010101010101));
+}
+
+// Bytewise running sums over 32 elements. `carry` holds the sum so far in every element.
+template <u32 Size>
+AVX2 inline void running_sums(Vector* v, Vector& carry) {
+  Vector sums = _mm256_setzero_si256();
+  for (u32 k = 0; k < Size; k++) {
+    if (Size <= 1) v[k] = _mm256_add_epi8(v[k], _mm256_slli_si256(v[k], 1));
+    if (Size <= 2) v[k] = _mm256_add_epi8(v[k], _mm256_slli_si256(v[k], 2));
+    if (Size <= 4) v[k] = _mm256_add_epi8(v[k], _mm256_slli_si256(v[k], 4));
+    if (Size <= 8) v[k] = _mm256_add_epi8(v[k], _mm256_slli_si256(v[k], 8));
+    v[k] = _mm256_add_epi8(v[k], sums);
+    sums = last_elements<Size>(v[k]);
+  }
+  // The high halves also follow all of the low ones.
+  const Vector before = _mm256_add_epi8(carry, _mm256_permute2x128_si256(sums, sums, 0x08));
+  for (u32 k = 0; k < Size; k++) v[k] = _mm256_add_epi8(v[k], before);
+  carry = _mm256_add_epi8(carry, _mm256_add_epi8(sums, _mm256_permute4x64_epi64(sums, 0x4E)));
 }
 
 template <u32 Size, bool Delta>
@@ -127,9 +138,10 @@ AVX2 void unshuffle_fixed(const u8* const* __restrict planes, size_t count, u8* 
     Vector v[Size];
     for (u32 p = 0; p < Size; p++) {
       v[p] = load(planes[p] + i);
-      if (Delta) v[p] = running_sums(v[p], carries[p]);
+      if constexpr (Delta && Size == 3) running_sums<1>(v + p, carries[p]);
     }
     to_elements<Size>(v);
+    if constexpr (Delta && Size != 3) running_sums<Size>(v, carries[0]);
     for (u32 k = 0; k < Size; k++) {
       u8* at = out + i * Size + 16 * k;
       _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(at + 16 * Size),

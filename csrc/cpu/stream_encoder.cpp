@@ -51,7 +51,8 @@ void StreamEncoder::prepare_huffman(const Histogram& literals) {
   u16 codes[256];
   huffman_codes(lengths, codes);
   for (u32 symbol = 0; symbol < 256; symbol++) {
-    codes_[symbol] = u64(codes[symbol]) << (-lengths[symbol] & 63) | lengths[symbol];
+    const u32 length = lengths[symbol];
+    codes_[symbol] = length ? u64(codes[symbol]) << (64 - length) | length : kNoCode;
   }
   description_bytes_ = description_.write(lengths);
 }
@@ -77,6 +78,7 @@ u8* StreamEncoder::write_literals(const u8* literals, u32 count, u8* out) const 
     for (u32 quarter = 0; quarter < 4; quarter++) {
       const u32 first = quarter_start(count, quarter), last = quarter_start(count, quarter + 1);
       u8* const end = kernels().huffman_encode(literals + first, last - first, codes_, at);
+      if (!end) return nullptr;
       if (quarter < 3) store_le<2>(jump_table + 2 * quarter, u64(end - at));
       at = end;
     }
@@ -92,11 +94,27 @@ u8* StreamEncoder::write(const ScannedStream& stream, u8* out) const {
   if (description_bytes_ || stream.run_count) {
     u8* const block = out + kSizeFieldBytes + kFrameHeaderBytes;
     u8* end = write_literals(stream.literals, stream.literal_count, block);
+    if (!end) return nullptr;
     end = write_runs(run_tables_, stream.runs, stream.run_count, end);
     write_frame_header(u32(end - block), out);
     if (worth_coding(u64(end - out) - kSizeFieldBytes, stream.size)) return end;
   }
   return write_raw_stream(stream.data, stream.size, out);
+}
+
+// Counting every byte would take as long as coding them. Null if the sample missed a symbol.
+u8* StreamEncoder::write_from_sample(const ScannedStream& stream, u8* out) {
+  Histogram counts = sample_bytes(stream.data, stream.size);
+  if (!worth_coding(huffman_cost(counts) + 256 * kSampleBiasCost,
+                    u64(kHistogramSampleBytes) * 8 * kBit)) {
+    return write_raw_stream(stream.data, stream.size, out);
+  }
+  if (sampling_credit_ <= 0) return nullptr;
+  add_likely_symbols(counts);
+  prepare(counts, nullptr, 0, 1);
+  u8* const end = description_bytes_ ? write(stream, out) : nullptr;
+  sampling_credit_ += end ? 1 : -kMissPenalty;
+  return end;
 }
 
 u8* StreamEncoder::write_plane(const u8* data, u32 size, u8* out) {
@@ -115,6 +133,9 @@ u8* StreamEncoder::write_plane(const u8* data, u32 size, u8* out) {
       counts = literals;
     }
   } else {
+    if (size >= 3 * kHistogramSampleBytes) {
+      if (u8* const end = write_from_sample(stream, out)) return end;
+    }
     counts = count_bytes(data, size);
   }
   prepare(counts, plane_runs_, stream.run_count, 1);

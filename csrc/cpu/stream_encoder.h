@@ -23,15 +23,23 @@ class StreamEncoder {
  public:
   // Builds the tables for `streams` streams that together have these literals and runs.
   void prepare(const Histogram& literals, const CodedRun* runs, u32 run_count, u32 streams);
+  // Null if a literal has no code, which tables from a sample allow.
   u8* write(const ScannedStream& stream, u8* out) const;
 
   // One stream with tables of its own, in whichever form is smallest.
   u8* write_plane(const u8* data, u32 size, u8* out);
+  // Forgets the planes so far, so that a chunk's bytes depend on that chunk alone.
+  void start_chunk() { sampling_credit_ = kFirstCredit; }
 
  private:
+  // A sample that misses a symbol wastes as much time as several good ones save.
+  static constexpr int kMissPenalty = 3, kFirstCredit = 2 * kMissPenalty;
+
+  u8* write_from_sample(const ScannedStream& stream, u8* out);
   void prepare_huffman(const Histogram& literals);
   u8* write_literals(const u8* literals, u32 count, u8* out) const;
 
+  int sampling_credit_ = kFirstCredit;
   u64 codes_[256];
   u32 description_bytes_;  // 0 where literals are better left raw
   DescriptionWriter description_;
