@@ -1,8 +1,8 @@
 // The encoder's kernels, in launch order. Thread blocks never communicate within a launch.
 // Launch bounds name a number of resident blocks, or ptxas spills registers to fit more of them.
-#include "../format/rounding.h"
 #include "encode_choice.cuh"
 #include "encode_planes.cuh"
+#include "encode_staging.cuh"
 #include "encode_stream.cuh"
 
 using namespace gpuarr;
@@ -14,36 +14,6 @@ __device__ inline u8* stored_chunk(const EncodeBatch& batch, u32 chunk) {
   u32 before = 0;
   for (u32 i = threadIdx.x; i < chunk; i += kCopyThreads) before += batch.stored_bytes[i];
   return batch.out + block_reduce<kCopyThreads>(before);
-}
-
-// Rounds the floats that eight bytes hold.
-template <class Bits>
-__device__ inline u64 round_items(u64 items, u32 mantissa_bits, u32 dropped) {
-  u64 rounded = 0;
-  for (u32 shift = 0; shift < 64; shift += 8 * sizeof(Bits)) {
-    rounded |= u64(round_mantissa(Bits(items >> shift), mantissa_bits, dropped)) << shift;
-  }
-  return rounded;
-}
-
-// Only for keep_bits. x counts chunks, and the thread blocks along y share one.
-extern "C" __global__ void __launch_bounds__(kCopyThreads, 4)
-    round_floats(const ChunkSource* sources, const ChunkSource* targets, u32 item_bytes,
-                 u32 mantissa_bits, u32 dropped) {
-  const auto round = [&](u32 low, u32 high) {
-    const u64 items = low | u64(high) << 32;
-    if (item_bytes == 2) return round_items<u16>(items, mantissa_bits, dropped);
-    if (item_bytes == 4) return round_items<u32>(items, mantissa_bits, dropped);
-    return round_items<u64>(items, mantissa_bits, dropped);
-  };
-  const ChunkSource source = sources[blockIdx.x];
-  u8* const target = const_cast<u8*>(targets[blockIdx.x].data);
-  const u32 size = u32(source.filled), turn = gridDim.y * kCopyThreads * kVectorBytes;
-  for (u32 at = (blockIdx.y * kCopyThreads + threadIdx.x) * kVectorBytes; at < size; at += turn) {
-    const uint4 vector = load_vector(source.data, size, at);
-    *reinterpret_cast<ulonglong2*>(target + at) =
-        make_ulonglong2(round(vector.x, vector.y), round(vector.z, vector.w));
-  }
 }
 
 // One thread block a chunk.

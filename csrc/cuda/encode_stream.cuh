@@ -9,19 +9,22 @@ struct FrameMemory {
   QuarterCounts literal_counts, stream_counts;
   LiteralCoder literals;
   RunCoder runs;
-  u32 runs_bytes;
+};
+
+union WarpMemory {
+  u32 probe_counts[256];
+  BitRing ring;
 };
 
 struct StreamMemory {
-  BitRing rings[kStreamWarps];
+  WarpMemory warps[kStreamWarps];
   union {  // in order of use, with a barrier between
-    u32 probe_counts[kStreamWarps][256];
     RepeatMarks marks;
     FrameMemory frame;
   };
 };
 
-// Returns the frame's size without its size field, or 0 if the stream is better stored raw.
+// Gives thread 0 the frame's size without its size field, or 0 if raw is better.
 // `out` needs room for the size field and `size` bytes.
 __device__ inline u32 write_frame(const ScannedStream& stream, const QuarterCounts& counts,
                                   u32 size, FrameMemory& memory, BitRing& ring, u8* out) {
@@ -46,24 +49,18 @@ __device__ inline u32 write_frame(const ScannedStream& stream, const QuarterCoun
     if (!threadIdx.x) write_raw_literals_header(literal_count, literals);
     copy_padded(literals + kRawLiteralsHeaderBytes, stream.literals);
   }
-  if (!warp_index()) {
-    const u32 bytes =
-        memory.runs.write(stream, ring, literals + literals_bytes, size - before_runs);
-    if (!lane_index()) {
-      memory.runs_bytes = bytes;
-      write_frame_header(literals_bytes + bytes, out);
-    }
-  }
-  __syncthreads();
-  const u32 frame_bytes = before_runs + memory.runs_bytes;
-  return memory.runs_bytes && worth_coding(frame_bytes, size) ? frame_bytes : 0;
+  if (warp_index()) return 0;
+  const u32 runs_bytes =
+      memory.runs.write(stream, ring, literals + literals_bytes, size - before_runs);
+  if (!threadIdx.x) write_frame_header(literals_bytes + runs_bytes, out);
+  return runs_bytes && worth_coding(before_runs + runs_bytes, size) ? before_runs + runs_bytes : 0;
 }
 
 __device__ inline Stream constant_stream(u32 value) {
   return {StreamKind::constant, kSizeFieldBytes + (value != 0), u8(value)};
 }
 
-// Constant and raw streams are only recorded here: they are written when the chunk is assembled.
+// Only thread 0's result counts. Constant and raw streams are written when the chunk is assembled.
 __device__ inline Stream encode_stream(const BatchBlock& block, u32 index) {
   __shared__ StreamMemory memory;
   if (!block.source().filled) return constant_stream(0);
@@ -72,14 +69,12 @@ __device__ inline Stream encode_stream(const BatchBlock& block, u32 index) {
   if (block.coding.recipe == Recipe::raw) return raw;
 
   const bool is_plane = block.coding.recipe == Recipe::planes;
-  Probe probe = {false, true};
-  if (is_plane) {
-    probe = probe_stream(content, memory.probe_counts[warp_index()]);  // all warps find the same
-    if (probe.noise) return raw;
-    __syncthreads();
-  }
+  // Every warp probes for itself, which saves a barrier.
+  u32* const probe_counts = memory.warps[warp_index()].probe_counts;
+  const Probe probe = is_plane ? probe_stream(content, probe_counts) : Probe{false, true};
+  if (probe.noise) return raw;
 
-  BitRing& ring = memory.rings[warp_index()];
+  BitRing& ring = memory.warps[warp_index()].ring;
   const ScannedStream whole = {content, nullptr, 0};
   ScannedStream stream = whole;
   if (probe.runs) {

@@ -15,6 +15,7 @@ from gpuarr.devices.transfer import Transfer
 from gpuarr.devices.views import with_unit_axes
 from gpuarr.formats.stored import ChunkSink
 from gpuarr.layout.grid import Box, Grid
+from gpuarr.pipeline import gpu_write
 from gpuarr.pipeline.runner import run_in_order
 from gpuarr.pipeline.settings import Settings, window_for
 
@@ -30,10 +31,12 @@ def write_chunks(
     first_chunk: int = 0,
 ) -> None:
     """Encode `source` into `sink`. It holds the array's rows from those of `first_chunk` on."""
+    gpu_write.check_codec(spec.compression.codec, settings)
     if not math.prod(source.shape):
         return
     source = with_unit_axes(source, source.shape or (1,))
-    _write_with_cpu(source, spec, sink, settings, advance, first_chunk)
+    if not gpu_write.write_with_gpu(source, spec, sink, settings, advance, first_chunk):
+        _write_with_cpu(source, spec, sink, settings, advance, first_chunk)
 
 
 def open_transfer(memory: Memory, slab_bytes: int) -> HostArray | Transfer:

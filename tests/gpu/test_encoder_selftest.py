@@ -60,7 +60,7 @@ def test_wrong_output_is_a_device_error(cupy, miscompile, name, old, new, fault)
 
 
 def test_wrong_rounding_is_a_device_error(cupy, monkeypatch):
-    monkeypatch.setattr(selftest.encoder, "round_floats", lambda *arguments: None)
+    monkeypatch.setattr(selftest.staging, "round_floats", lambda *arguments: None)
     with pytest.raises(DeviceError, match="rounded wrongly"):
         selftest.require_working(0)
 

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from gpuarr._native import ChunkLayout
 
+from gpuarr._native import ChunkLayout
 from gpuarr.codecs.cuda.source import load_module
 
 # The structures and sizes of csrc/cuda/encode_batch.cuh and encode.cu.
@@ -21,24 +21,10 @@ _CODING_BYTES = _STREAM_BYTES = 12
 _STREAM_SLACK = 32  # for a stream's size field, and for aligning it
 _MAX_PLANES = 16
 _THREADS, _STREAM_THREADS = 256, 128
-_ROUNDING_BLOCKS = 1024  # enough to fill a large GPU
 
 
 def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
-
-
-def round_floats(
-    sources: int, targets: int, chunks: int, rounding: tuple[int, int, int], stream: Any
-) -> None:
-    """Queue a rounded copy of each chunk, from one table of CHUNK_SOURCE to another.
-
-    `rounding` is (item bytes, mantissa bits, dropped bits). A target is aligned to 16 bytes and
-    has room for a multiple of 16. It may be its own source.
-    """
-    arguments = (np.uint64(sources), np.uint64(targets), *map(np.uint32, rounding))
-    kernel = load_module("encode.cu").get_function("round_floats")
-    kernel((chunks, max(1, _ROUNDING_BLOCKS // chunks)), (_THREADS,), arguments, stream=stream)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuarr import _native
-from gpuarr.codecs.cuda import decoder, encoder
+from gpuarr.codecs.cuda import decoder, encoder, staging
 from gpuarr.errors import DeviceError
+from gpuarr.layout.grid import Grid
 
 # The kernels have run only on the simulator. Until `make test-gpu` has passed on real GPUs,
 # engine="auto" stays on the CPU.
@@ -54,6 +55,7 @@ def _find_fault(device: int) -> str | None:
                 return _run_kernels(cupy, stream)
             finally:
                 stream.synchronize()
+                cupy.get_default_memory_pool().free_all_blocks(stream)
     except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError, MemoryError) as error:
         raise DeviceError(
             f'the kernels could not run on GPU {device} ({error}). Use engine="cpu".'
@@ -80,11 +82,19 @@ def _run_kernels(cupy: Any, stream: Any) -> str | None:
         return cupy.asarray(np.array(rows, encoder.CHUNK_SOURCE).view(np.uint8))
 
     sources, targets = table(source), table(target)
-    encoder.round_floats(sources.data.ptr, targets.data.ptr, len(chunks), _ROUNDING, stream)
+    tables = sources.data.ptr, targets.data.ptr
+    staging.round_floats(*tables, len(chunks), _BLOCK_BYTES, _ROUNDING, stream)
     rounded = np.empty_like(known)
     _native.round_floats(known, *_ROUNDING, rounded)
     if not np.array_equal(target[: len(known)].get(), rounded):
         return "floats were rounded wrongly"
+
+    # The first chunk, as the transpose of a matrix.
+    matrix = chunks[0].view(np.uint32).reshape(128, -1).T
+    gather = staging.Gather(Grid(matrix.shape, matrix.shape, 4), source.data.ptr, matrix.strides)
+    gather.run(*tables, 1, stream)
+    if target[:_BLOCK_BYTES].get().tobytes() != matrix.tobytes():
+        return "a strided array was gathered wrongly"
 
     kernels = encoder.Encoder(_LAYOUT, _SALT)
     scratch = cupy.empty(kernels.scratch_bytes(len(chunks)), np.uint8)
