@@ -4,6 +4,7 @@ gpuarr.save(matrix, "matrix.h5")
 matrix = gpuarr.load("matrix.h5", device=0)
 """
 
+from gpuarr import dask as dask  # not in __all__, where it would hide Dask itself
 from gpuarr.errors import CorruptFileError, DeviceError, GpuarrError, UnsupportedError
 from gpuarr.file import Array, File, open
 from gpuarr.loading import load, verify

@@ -14,6 +14,7 @@ from gpuarr.errors import CorruptFileError
 from gpuarr.formats.files import as_path
 from gpuarr.formats.opening import open_stored
 from gpuarr.formats.ragged import StoredRagged
+from gpuarr.formats.sharded.reading import BadShardError, ShardedArray
 from gpuarr.formats.stored import StoredArray
 from gpuarr.layout.indexing import parse_index
 from gpuarr.pipeline.ragged import find_damaged_rows, place_rows, read_rows
@@ -98,6 +99,9 @@ def verify(
                 findings.append(f"{name!r}, all rows ({error})")
         with Meter(progress, sum(map(_raw_bytes, arrays)), "verifying") as meter:
             for array in arrays:
+                if isinstance(array, ShardedArray):
+                    findings += _check_shards(array, settings, meter.advance)
+                    continue
                 if isinstance(array, StoredRagged):
                     damaged = find_damaged_rows(array, settings, meter.advance)
                 else:
@@ -109,6 +113,25 @@ def verify(
             f"{file.path} is damaged in {'; '.join(findings)}. gpuarr.open can still read the "
             "rest. If another program rewrote them on purpose, read the file with verify=False."
         )
+
+
+def _check_shards(
+    array: ShardedArray, settings: Settings, advance: Callable[[int], None]
+) -> list[str]:
+    findings = []
+    for number in range(len(array.spec.shards)):
+        rows, what = array.shard_rows(number), "is damaged"
+        try:
+            within = find_damage(array.shard(number), settings, advance)
+            damaged = [rows[part.start : part.stop] for part in within]
+        except BadShardError as error:
+            damaged, what = [rows], error.what
+        if damaged:
+            shard = array.shard_name(number)
+            findings.append(f"{array.name!r}, rows {_name_rows(damaged)} (shard {shard} {what})")
+    if (unnamed := len(findings) - _MOST_STRETCHES_NAMED) > 0:
+        findings[_MOST_STRETCHES_NAMED:] = [f"{unnamed} more shards"]
+    return findings
 
 
 def _place(array: StoredArray | StoredRagged, placement: Placement, in_dict: bool) -> Placement:

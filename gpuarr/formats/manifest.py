@@ -12,6 +12,7 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.codecs.spec import ArraySpec, Compression
 from gpuarr.errors import CorruptFileError, UnsupportedError
+from gpuarr.formats.sharded.spec import ShardedSpec
 from gpuarr.layout import dtypes
 from gpuarr.layout.grid import MAX_CHUNK_BYTES, MAX_RANK, lead_axis
 
@@ -36,14 +37,16 @@ class Manifest:
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
     requires: tuple[str, ...] = ()
     ragged: dict[str, str] = field(default_factory=dict)  # names, and their `ROW_KINDS`
+    sharded: tuple[ShardedSpec, ...] = ()  # arrays whose data lies in other files
 
     def encode(self) -> bytes:
+        entries = _nest_ragged([_spec_to_json(spec) for spec in self.arrays], self.ragged)
         document = {
             "format": FORMAT_VERSION,
             "requires": self.requires,
             "uuid": self.uuid,
             "form": "array" if self.lone else "mapping",
-            "arrays": _nest_ragged([_spec_to_json(s) for s in self.arrays], self.ragged),
+            "arrays": entries + [spec.to_json() for spec in self.sharded],
             "attrs": self.attrs,
         }
         body = json.dumps(document, separators=(",", ":")).encode()
@@ -62,9 +65,10 @@ class Manifest:
             if unknown := sorted(set(document["requires"]) - KNOWN_FEATURES):
                 raise needs_upgrade(path, f"the feature {unknown[0]!r}")
             entries, ragged = _flatten_ragged(document["arrays"], path)
-            arrays = tuple(_spec_from_json(entry, path) for entry in entries)
+            arrays = tuple(_spec_from_json(e, path) for e in entries if e["kind"] != "sharded")
+            sharded = tuple(ShardedSpec.from_json(e) for e in entries if e["kind"] == "sharded")
             lone, attrs = document["form"] == "array", dict(document["attrs"])
-            return cls(arrays, lone, attrs, document["uuid"], document["requires"], ragged)
+            return cls(arrays, lone, attrs, document["uuid"], document["requires"], ragged, sharded)
         except (KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
             raise damaged_metadata(path, f"its manifest is invalid ({error!r})") from error
 

@@ -18,6 +18,7 @@ from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.writing import scalar_checksum
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata, ragged_parts
 from gpuarr.formats.ragged import StoredRagged
+from gpuarr.formats.sharded.reading import ShardedArray
 from gpuarr.formats.stored import InMemoryArray, StoredArray, StoredFile, Unreadable
 
 
@@ -44,6 +45,8 @@ def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
             return None
         dense = {spec.name: _open_array(file, hdf5, spec, verify) for spec in manifest.arrays}
     arrays = _join_ragged(file.path, dense, manifest.ragged)
+    # Their datasets stay unopened: HDF5 would parse the mappings, which have no checksum.
+    arrays |= {spec.name: ShardedArray(file, spec, verify) for spec in manifest.sharded}
     return StoredFile(
         file.path, "hdf5", arrays, manifest.lone, manifest.attrs, manifest.uuid, file.close
     )
