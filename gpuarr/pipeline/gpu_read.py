@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from gpuarr import _native, interrupts
-from gpuarr.codecs.cuda import selftest
+from gpuarr.codecs.cuda import selftest, staging
 from gpuarr.codecs.cuda.decode_lanes import ChunkOrder, DecodeLanes, LanePlan
 from gpuarr.devices import cuda
 from gpuarr.devices.cuda import DeviceArray
@@ -14,8 +15,9 @@ from gpuarr.devices.intake import Memory
 from gpuarr.errors import DeviceError, GpuarrError
 from gpuarr.formats.checked import Blosc2Array
 from gpuarr.formats.stored import StoredArray
-from gpuarr.layout.grid import Box, Grid, box_shape, c_strides, divide_up
+from gpuarr.layout.grid import Box, Grid, box_shape
 from gpuarr.layout.selection import Pieces, Selection, is_unbroken
+from gpuarr.layout.sizes import format_bytes
 from gpuarr.pipeline.runner import run_in_order
 from gpuarr.pipeline.settings import Settings
 
@@ -56,13 +58,19 @@ def read_with_gpu(
     staged = not _decodes_in_place(array.grid, selection, target)
     plan = LanePlan.fitting(array.spec.layout, staged, pieces.chunk_count)
     if plan is None:
+        if settings.engine == "gpu":
+            warnings.warn(
+                f"chunks of {format_bytes(array.grid.chunk_bytes)} need too much GPU memory, so "
+                f"the CPU decompresses {array.name!r}: save it with chunks of at most 90 MiB",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return None
-    batches = divide_up(pieces.chunk_count, plan.batch_chunks)
-    workers = max(1, min(settings.workers(batches), plan.lanes - _LANES_LEFT_TO_THE_GPU))
     with interrupts.held(), DecodeLanes(plan, array.spec.salt, array.verify, target) as lanes:
-        reading = _Reading(array, target, plan, lanes)
-        run_in_order(reading.jobs(pieces.cut(1)), advance, workers=workers, window=plan.lanes)
-        for lane in range(plan.lanes):
+        reading, count = _Reading(array, target, lanes), lanes.plan.lanes
+        workers = settings.workers(count - _LANES_LEFT_TO_THE_GPU)
+        run_in_order(reading.jobs(pieces.cut(1)), advance, workers=workers, window=count)
+        for lane in range(count):
             advance(reading.collect(lane))
     return sorted(reading.left, key=lambda piece: [part.start for part in piece[1]])
 
@@ -70,23 +78,19 @@ def read_with_gpu(
 def _decodes_in_place(grid: Grid, selection: Selection, target: DeviceArray) -> bool:
     """Whether the start of each chunk is one unbroken stretch of the target."""
     rows = selection[0]
-    dense = zip(target.shape, target.strides, c_strides(target.shape, grid.item_bytes), strict=True)
     return (
-        grid.linear
+        staging.lies_in_place(grid, target.strides)
         and is_unbroken(rows)
-        and rows[0] % grid.chunks[0] == 0
+        and int(rows[0]) % grid.chunks[0] == 0
         and target.shape[1:] == grid.shape[1:]
-        and all(length == 1 or stride == wanted for length, stride, wanted in dense)
     )
 
 
 class _Reading:
     """A batch is collected only when its lane is needed again, so reading overlaps decoding."""
 
-    def __init__(
-        self, array: Blosc2Array, target: DeviceArray, plan: LanePlan, lanes: DecodeLanes
-    ) -> None:
-        self._array, self._target, self._plan, self._lanes = array, target, plan, lanes
+    def __init__(self, array: Blosc2Array, target: DeviceArray, lanes: DecodeLanes) -> None:
+        self._array, self._target, self._lanes, self._plan = array, target, lanes, lanes.plan
         self._submitted: dict[int, list[Piece]] = {}
         self.left: list[Piece] = []
 

@@ -1,5 +1,7 @@
 """`engine="gpu"` in `load` and `Array.read`: right values, decoded on the device."""
 
+import contextlib
+
 import h5py
 import hdf5plugin
 import numpy as np
@@ -47,12 +49,16 @@ def load(path, **options):
 
 def stored_chunk(path, index):
     """The address and the bytes of a chunk, and its array's spec."""
-    file = open_stored(str(path), True)
-    array = file.get("data")
-    stored = np.empty(array.head(index).stored_bytes, np.uint8)
-    assert array.read_stored(index, stored)
-    file.close()
+    with contextlib.closing(open_stored(str(path), True)) as file:
+        array = file.get("data")
+        stored = np.empty(array.head(index).stored_bytes, np.uint8)
+        assert array.read_stored(index, stored)
     return int(array.addresses[index]), stored, array.spec
+
+
+def general_chunks(path):
+    with contextlib.closing(open_stored(str(path), True)) as file:
+        return file.get("data").details()["recipes"].get("general", 0)
 
 
 def overwrite(path, address, stored):
@@ -70,8 +76,9 @@ def test_reference_arrays_from_either_engine(cupy, cpu_reads, tmp_path, name, en
     for suffix in SUFFIXES:
         path = tmp_path / f"x{suffix}"
         gpuarr.save(cupy.asarray(x), path, engine=engine, chunks=len(x) // 3 + 1)
+        cpu_reads.clear()
         assert_same(load(path), x)
-    assert not cpu_reads
+        assert len(cpu_reads) == general_chunks(path)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -122,6 +129,7 @@ def test_any_chunk_shape(cupy, cpu_reads, tmp_path, shape, dtype, options):
 
 
 @lazy
+@pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize(
     "view",
     [
@@ -129,11 +137,12 @@ def test_any_chunk_shape(cupy, cpu_reads, tmp_path, shape, dtype, options):
         lambda base: base[:80:2, 89::-3],
         lambda base: base[:30, :40].T,
         lambda base: base.reshape(-1)[1:1201].reshape(40, 30),
+        lambda base: base[80:0:-2, 3:33],
     ],
 )
-def test_out_may_be_any_view_and_its_neighbours_survive(cupy, cpu_reads, tmp_path, view):
+def test_out_may_be_any_view_and_its_neighbours_survive(cupy, cpu_reads, tmp_path, view, rows):
     x, expected = counts(40, 30), np.full((90, 90), -1, "i4")
-    gpuarr.save(x, tmp_path / "x.h5", chunks=7)
+    gpuarr.save(x, tmp_path / "x.h5", chunks=rows)
     base = cupy.asarray(expected)
     out = view(base)
     assert load(tmp_path / "x.h5", out=out) is out
@@ -304,8 +313,19 @@ def test_the_plan_is_all_the_memory_and_later_loads_reuse_it(
     assert not cpu_reads
 
     monkeypatch.setattr(decode_lanes, "_DEVICE_BUDGET", 1 << 19)
-    assert_same(load(path), x)
+    with pytest.warns(RuntimeWarning, match="the CPU decompresses 'data'"):
+        assert_same(load(path), x)
     assert cpu_reads == ["all"]
+
+
+@lazy
+def test_a_nearly_full_gpu_gets_smaller_batches_and_fewer_lanes(cupy, sim, cpu_reads, tmp_path):
+    x = counts(24, 10_000)
+    gpuarr.save(x, tmp_path / "x.h5", chunks=1)
+    cupy.get_default_memory_pool().free_all_blocks()
+    sim.configure(capacity=sim.counters.device_bytes + x.nbytes + 200_000)
+    assert_same(load(tmp_path / "x.h5"), x)
+    assert not cpu_reads
 
 
 @lazy

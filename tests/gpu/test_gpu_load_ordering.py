@@ -134,6 +134,8 @@ def test_one_thread_reads_on_while_earlier_batches_are_queued(cupy, sim, path):
     assert phases[:7] == ["enqueued"] * 6 + ["executed"]
 
 
+# CuPy's own finaliser stumbles over a stream that could not be created.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     "function",
     [

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -40,6 +40,11 @@ class LanePlan:
         lanes = min(_MOST_LANES, affordable, chunks)
         batch_chunks = min(affordable // lanes, divide_up(chunks, lanes), _MOST_CHUNKS_IN_BATCH)
         return cls(layout, staged, lanes, batch_chunks)
+
+    def halved(self) -> Self | None:
+        if self.batch_chunks > 1:
+            return replace(self, batch_chunks=self.batch_chunks // 2)
+        return replace(self, lanes=self.lanes // 2) if self.lanes > 1 else None
 
     @property
     def stored_room(self) -> int:
@@ -85,11 +90,12 @@ class DecodeLanes:
     """Fills one array within a `with` block, whose end waits for all queued work.
 
     A lane has a stream and buffers, and holds one batch at a time. For each batch, one thread
-    fills the `buffers`, calls `submit`, and later `collect`.
+    fills the `buffers`, calls `submit`, and later `collect`. On a nearly full GPU, entering the
+    block shrinks `plan`.
     """
 
     def __init__(self, plan: LanePlan, salt: int, verify: bool, target: DeviceArray) -> None:
-        self._plan, self._salt, self._verify, self._target = plan, salt, verify, target
+        self.plan, self._salt, self._verify, self._target = plan, salt, verify, target
         self._streams: list[Any] = []
         self._areas: list[list[Any]] = []
         self._pinned: dict[int, np.ndarray] = {}
@@ -99,15 +105,14 @@ class DecodeLanes:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as on_failure, cuda.on_device(self._target.device) as cupy:
             on_failure.push(self)
-            plan = self._plan
-            self._decoder = decoder.Decoder(plan.layout, self._salt, self._verify)
+            self._decoder = decoder.Decoder(self.plan.layout, self._salt, self._verify)
             # From the caller's stream, where CuPy's pool can hand it out again afterwards.
             memory = self._allocate(cupy)
             ready = (*self._target.ready, *DeviceArray.of(memory).ready)
-            edges = np.cumsum([0, *plan.areas]).tolist()
+            edges = np.cumsum([0, *self.plan.areas]).tolist()
             for lane in memory:
                 self._areas.append([lane[edges[i] : edges[i + 1]] for i in range(4)])
-                self._statuses.append(_pinned(cupy, plan.areas[1]).view(decoder.STATUS))
+                self._statuses.append(_pinned(cupy, edges[2] - edges[1]).view(decoder.STATUS))
                 self._streams.append(cupy.cuda.Stream(non_blocking=True))
                 self._wait_for_caller(self._streams[-1], ready)
             on_failure.pop_all()
@@ -123,7 +128,7 @@ class DecodeLanes:
 
     def buffers(self, lane: int, sizes: Sequence[int]) -> list[np.ndarray]:
         """Pinned memory for the stored bytes of a batch's chunks."""
-        starts, room = _starts(sizes), self._plan.areas[0]
+        starts, room = _starts(sizes), self.plan.areas[0]
         if starts[-1] > len(self._pinned.get(lane, ())):
             small = room // _SPARSE_SHARE
             with cuda.on_device(self._target.device) as cupy:
@@ -133,13 +138,14 @@ class DecodeLanes:
 
     def submit(self, lane: int, orders: Sequence[ChunkOrder]) -> None:
         """Queue the upload and the decoding of the chunks in the lane's `buffers`."""
-        plan, pinned, stream = self._plan, self._pinned[lane], self._streams[lane]
+        plan, pinned, stream = self.plan, self._pinned[lane], self._streams[lane]
         incoming, statuses, scratch, staging = self._areas[lane]
         starts = _starts([order.stored_bytes for order in orders])
         if plan.staged:
-            targets = [i * plan.decoded_room for i in range(len(orders))]
+            out, targets = staging, [i * plan.decoded_room for i in range(len(orders))]
         else:
-            targets = [order.place.pointer - self._target.pointer for order in orders]
+            out = _span(self._target)
+            targets = [order.place.pointer - out.data.ptr for order in orders]
         pinned[: starts[0]].view(decoder.JOB)[:] = [
             (order.number, start, target, order.stored_bytes, order.decoded_bytes)
             for order, start, target in zip(orders, starts, targets, strict=False)
@@ -147,12 +153,12 @@ class DecodeLanes:
         verdicts = self._statuses[lane][: len(orders)]
         verdicts[:] = decoder.Fault.NOT_COVERED  # until the device says otherwise
 
-        with cuda.on_device(self._target.device) as cupy, stream:
+        with cuda.on_device(self._target.device), stream:
             incoming.data.copy_from_host_async(pinned.ctypes.data, starts[-1], stream)
-            out = staging if plan.staged else _words(cupy, self._target, 1)
             self._decoder.decode(incoming[: starts[0]], incoming, out, statuses, scratch, stream)
-            for order, target in zip(orders, targets, strict=True) if plan.staged else ():
-                _copy_to_place(cupy, staging.data.ptr + target, order)
+            if plan.staged:
+                for order, target in zip(orders, targets, strict=True):
+                    _copy_to_place(staging.data.ptr + target, order)
             statuses.data.copy_to_host_async(verdicts.ctypes.data, verdicts.nbytes, stream)
             self._finished[lane] = stream.record(cuda.new_event()), len(orders)
 
@@ -177,13 +183,15 @@ class DecodeLanes:
         stream.synchronize()
 
     def _allocate(self, cupy: Any) -> Any:
-        shape = (self._plan.lanes, self._plan.lane_bytes)
-        with contextlib.suppress(MemoryError):
-            return cupy.empty(shape, np.uint8)
-        raise DeviceMemoryError(
-            f'engine="gpu" needs {format_bytes(math.prod(shape))} of working memory on GPU '
-            f'{self._target.device}, beside the array. Free some, or use engine="cpu".'
-        )
+        while True:
+            with contextlib.suppress(MemoryError):
+                return cupy.empty((self.plan.lanes, self.plan.lane_bytes), np.uint8)
+            if not (smaller := self.plan.halved()):
+                raise DeviceMemoryError(
+                    f'engine="gpu" needs {format_bytes(self.plan.lane_bytes)} of working memory '
+                    f'on GPU {self._target.device}. Free some, or use engine="cpu".'
+                )
+            self.plan = smaller
 
 
 def _pinned(cupy: Any, size: int) -> np.ndarray:
@@ -201,17 +209,24 @@ def _extent(shape: Shape, strides: Shape, item_bytes: int) -> tuple[int, int]:
     return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + item_bytes
 
 
-def _words(cupy: Any, array: DeviceArray, word: int) -> Any:
+def _span(array: DeviceArray) -> Any:
+    """A CuPy view of every byte from the array's lowest to its highest."""
+    low, end = _extent(array.shape, array.strides, array.dtype.itemsize)
+    with cuda.on_device(array.device) as cupy:
+        memory = cupy.cuda.UnownedMemory(array.pointer + low, end - low, array.owner, array.device)
+        return cupy.ndarray(end - low, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def _words(array: DeviceArray, word: int) -> Any:
     """A CuPy view in unsigned integers of `word` bytes, with one more axis within each item."""
-    item = array.dtype.itemsize
-    low, end = _extent(array.shape, array.strides, item)
-    memory = cupy.cuda.UnownedMemory(array.pointer + low, end - low, array.owner, array.device)
-    pointer = cupy.cuda.MemoryPointer(memory, -low)
-    return cupy.ndarray((*array.shape, item // word), f"u{word}", pointer, (*array.strides, word))
+    lowest = _span(array).data
+    shape, strides = (*array.shape, array.dtype.itemsize // word), (*array.strides, word)
+    first = lowest + (array.pointer - lowest.ptr)
+    return cuda.require_cupy().ndarray(shape, f"u{word}", first, strides)
 
 
-def _copy_to_place(cupy: Any, decoded: int, order: ChunkOrder) -> None:
+def _copy_to_place(decoded: int, order: ChunkOrder) -> None:
     place = order.place
     source = place.restride(decoded + order.offset - place.pointer, place.shape, order.strides)
     word = math.gcd(8, place.dtype.itemsize, place.pointer, *place.strides)
-    cupy.copyto(_words(cupy, place, word), _words(cupy, source, word))
+    cuda.require_cupy().copyto(_words(place, word), _words(source, word))
