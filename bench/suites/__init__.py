@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from bench.options import Options
 from bench.report import Report
-from bench.suites import disk_rate, footprint, full, limit, main, others, small, threads
+from bench.suites import disk_rate, footprint, full, gpu, limit, main, others, small, threads
 
 SUITES: dict[str, Callable[[Options, Report], None]] = {
     "main": main.run,
@@ -20,6 +20,7 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
     "memory": footprint.run,
     "others": others.run,
     "full": full.run,
+    "gpu": gpu.run,
 }
 
 # What `python -m bench targets` runs.
