@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.18...3.31)
 project(gpuarr LANGUAGES CXX)
 
 option(GPUARR_WERROR "Treat compiler warnings as errors" OFF)
+option(GPUARR_PYTHON "Build the Python module" ON)
+option(GPUARR_FUZZER "Build the fuzzer of tests/native" OFF)
 option(GPUARR_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(GPUARR_CHECK_CUDA "Compile the CUDA kernels with nvcc, as a check only" OFF)
 
@@ -13,7 +15,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 if(GPUARR_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -22,6 +24,16 @@ set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${GPUARR_WERROR}>:-Werror>)
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 add_library(gpuarr_cpu STATIC ${cpu_sources})
 target_compile_options(gpuarr_cpu PRIVATE ${warnings})
+
+if(GPUARR_FUZZER)
+  add_executable(fuzz tests/native/fuzz.cpp)
+  target_compile_options(fuzz PRIVATE ${warnings})
+  target_link_libraries(fuzz PRIVATE gpuarr_cpu)
+endif()
+
+if(NOT GPUARR_PYTHON)
+  return()
+endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(

@@ -1,0 +1,122 @@
+// Encodes seeded data, then decodes mutations of it from buffers of exactly the right size, so
+// that a sanitizer sees any stray byte. Usage: fuzz ROUNDS [SEED]. It prints a digest of all that
+// it encoded, which is the same on every CPU.
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "../../csrc/cpu/block_decoder.h"
+#include "../../csrc/cpu/choice.h"
+#include "../../csrc/cpu/chunk_encoder.h"
+#include "../../csrc/cpu/kernels.h"
+
+using namespace gpuarr;
+using Bytes = std::vector<u8>;
+
+namespace {
+
+constexpr u32 kMutationsPerBlock = 60;
+std::mt19937_64 random_bits;
+
+u32 below(size_t limit) { return u32(random_bits() % limit); }
+
+void require(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "failed: %s\n", what);
+  std::exit(1);
+}
+
+Bytes make_data(u32 size) {
+  const u32 alphabet = 1 + below(256), skew = below(4), first = below(256);
+  const u32 longest_run = 1u << below(13), literals_per_run = 1u << below(9);
+  Bytes data;
+  while (data.size() < size) {
+    u32 symbol = below(alphabet);
+    for (u32 i = 0; i < skew; i++) symbol = below(symbol + 1);
+    data.push_back(u8(first + symbol));
+    if (below(literals_per_run)) continue;
+    const u8 repeated = below(2) ? data.back() : 0;
+    data.insert(data.end(), below(longest_run), repeated);
+  }
+  return Bytes(data.begin(), data.begin() + size);
+}
+
+// Headers and tables lie at a stream's start, and the run tables near its end.
+Bytes mutate(Bytes bytes) {
+  for (u32 edits = 1 + below(3); edits--;) {
+    const size_t near = smaller<size_t>(bytes.size(), 4u << below(8));
+    const u32 where = below(3), offset = below(where == 2 ? bytes.size() : near);
+    u8& byte = bytes[where == 1 ? bytes.size() - 1 - offset : offset];
+    const u8 options[] = {
+        u8(byte ^ 1 << below(8)), u8(byte + 1), u8(byte - 1), u8(below(256)), 0, 255};
+    byte = options[below(sizeof options)];
+  }
+  if (below(8) || bytes.size() < 2 * kFrameHeaderBytes) return bytes;
+  // A cut frame whose sizes agree gets past the first checks.
+  Bytes cut(bytes.begin(), bytes.end() - below(bytes.size() - kSizeFieldBytes - kFrameHeaderBytes));
+  write_frame_header(u32(cut.size()) - kSizeFieldBytes - kFrameHeaderBytes, cut.data());
+  return cut;
+}
+
+struct Decoded {
+  bool valid;
+  Bytes bytes;
+};
+
+// Every kernel table must agree, on damaged input too.
+Decoded decode(BlockDecoder& decoder, const Coding& coding, const Bytes& stored, u32 size) {
+  std::vector<Decoded> results;
+  bool zeroed = below(2);
+  for (const std::string& name : available_kernels()) {
+    use_kernels(name);
+    zeroed = !zeroed;
+    Bytes out(size, zeroed ? 0 : 0xEE);
+    const bool valid =
+        decoder.decode(coding, stored.data(), u32(stored.size()), out.data(), size, zeroed);
+    results.push_back({valid, valid ? out : Bytes()});
+    require(valid == results[0].valid && results.back().bytes == results[0].bytes, "kernels agree");
+  }
+  return results[0];
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  require(count > 1, "usage: fuzz ROUNDS [SEED]");
+  const u64 seed = count > 2 ? std::strtoull(arguments[2], nullptr, 10) : 0;
+  const auto decoder = std::make_unique<BlockDecoder>();
+  u32 digest = 0, accepted = 0, refused = 0;
+  for (int round = 0; round < std::atoi(arguments[1]); round++) {
+    random_bits.seed(seed << 32 | u32(round));
+    const u32 item = below(2) ? 1u << below(5) : 1 + below(kMaxPlanes);
+    const u32 most_items = (kMaxStreamBytes >> below(9)) / item;
+    const u32 size = item * (below(4) ? 1 + below(most_items) : most_items);
+    const ChunkLayout layout = {item, item, size, size, 1};
+    const Bytes data = make_data(size);
+    const Coding codings[] = {choose_coding(layout, data.data(), size).coding,
+                              {Recipe::runs, item, false},
+                              {Recipe::planes, item, false},
+                              {Recipe::planes, item, true}};
+    const Coding coding = codings[below(4)];
+    Bytes chunk(encode_capacity(layout));
+    chunk.resize(encode_chunk(layout, coding, {1, 2}, data.data(), size, chunk.data()));
+    digest = crc_advance(digest, 8) ^ kernels().crc32c(chunk.data(), chunk.size()) ^
+             kernels().fletcher32(chunk.data(), chunk.size());
+
+    const Bytes block(chunk.begin() + layout.head_bytes(), chunk.end());
+    require(decode(*decoder, coding, block, size).bytes == data, "the round trip");
+    for (u32 i = 0; i < kMutationsPerBlock; i++) {
+      Bytes head = mutate(Bytes(chunk.begin(), chunk.begin() + layout.head_bytes()));
+      head.resize(layout.head_bytes());
+      Head parsed;
+      const bool usable =
+          parse_head(layout, head.data(), parsed) && parsed.coding.recipe != Recipe::general;
+      (decode(*decoder, usable ? parsed.coding : coding, mutate(block), size).valid ? accepted
+                                                                                    : refused)++;
+    }
+    require(decode(*decoder, coding, block, size).bytes == data, "decoding after damage");
+  }
+  std::printf("digest %08x accepted %u refused %u\n", digest, accepted, refused);
+}
