@@ -1,8 +1,9 @@
 """Opening a file, by its content."""
 
-from gpuarr.errors import CorruptFileError, UnsupportedError
+from gpuarr.errors import UnsupportedError
 from gpuarr.formats import frames
 from gpuarr.formats.files import OpenFile
+from gpuarr.formats.foreign import npy, refusals, safetensors
 from gpuarr.formats.stored import StoredFile
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -11,6 +12,15 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 def open_stored(path: str, verify: bool) -> StoredFile:
     file = OpenFile.for_reading(path)
     try:
+        start = file.read_at(0, len(frames.MAGIC))
+        if start.startswith(npy.MAGIC):
+            return npy.open_npy(file)
+        if safetensors.recognises(start):
+            return safetensors.open_safetensors(file)
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
+            from gpuarr.formats.foreign import npz
+
+            return npz.open_npz(file, verify)
         stored = open_own(file, verify)
         if stored is None:
             raise UnsupportedError(f"{path} was not written by gpuarr")
@@ -31,6 +41,4 @@ def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
         from gpuarr.formats.b2nd import reading as b2nd
 
         return b2nd.open_own(file, verify)
-    raise CorruptFileError(
-        f"{file.path} is in no format that gpuarr reads, or its start is damaged"
-    )
+    raise refusals.for_file(file)

@@ -1,7 +1,7 @@
 """What every format gives to the read pipeline, and takes from the write pipeline."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuarr.errors import CorruptFileError, GpuarrError
 from gpuarr.layout.dtypes import bits_dtype
-from gpuarr.layout.grid import CHUNK_BYTES, Grid, Shape, box_shape, plan_chunks
+from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, Shape, box_shape, plan_chunks
 from gpuarr.layout.selection import Pieces, Selection, from_box, take
 
 if TYPE_CHECKING:
@@ -33,13 +33,19 @@ class StoredArray(ABC):
     """A dense array in an open file. Any number of threads may read it at once."""
 
     def __init__(
-        self, path: str, name: str, shape: Shape, dtype: np.dtype, chunks: Shape | None
+        self,
+        path: str,
+        name: str,
+        shape: Shape,
+        dtype: np.dtype,
+        chunks: Shape | None,
+        unit: Shape | None = None,
     ) -> None:
-        """`chunks` is None for an array that has none, and can be read in any parts."""
+        """`chunks` is None for an array that has none. It is best read in parts of `unit`."""
         self.path, self.name, self.shape, self.dtype = path, name, shape, dtype
         self.chunks = chunks if shape else None
         # The grid that reads follow. It gives a 0-d array the shape (1,).
-        unit = self.chunks or plan_chunks(shape or (1,), dtype.itemsize, CHUNK_BYTES)[0]
+        unit = self.chunks or unit or plan_chunks(shape or (1,), dtype.itemsize, CHUNK_BYTES)[0]
         self.grid = Grid(shape or (1,), unit if shape else (1,), dtype.itemsize)
 
     @abstractmethod
@@ -49,6 +55,18 @@ class StoredArray(ABC):
         `out` has the selection's shape, `bits_dtype(dtype)` and any strides. `zeroed` promises
         that it is all zero.
         """
+
+    @property
+    def sequential(self) -> bool:
+        """Whether it is best read by one thread, in the order of `cut`."""
+        return False
+
+    def prepare(self, selection: Selection) -> None:  # noqa: B027
+        """Called once before a selection is read in pieces, for checks that span them."""
+
+    def cut(self, selection: Selection, most_chunks: int) -> Iterator[tuple[Selection, Box]]:
+        """As `Pieces.cut`, in the order in which the file holds the pieces."""
+        return Pieces(selection, self.grid.chunks).cut(most_chunks)
 
     def verify_chunk(self, index: int) -> None:
         """Check all that can be checked of one chunk of `grid`."""

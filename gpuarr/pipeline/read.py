@@ -44,8 +44,10 @@ def read_with_cpu(
     only: list[Piece] | None = None,
 ) -> None:
     grid, on_gpu = array.grid, isinstance(target, DeviceArray)
+    array.prepare(selection)
     pieces = Pieces(selection, grid.chunks)
-    workers = settings.workers(pieces.chunk_count, 3 * max(grid.chunk_bytes, CHUNK_BYTES))
+    side_by_side = 1 if array.sequential else pieces.chunk_count
+    workers = settings.workers(side_by_side, 3 * max(grid.chunk_bytes, CHUNK_BYTES))
     window = window_for(workers) if on_gpu else 4 * workers
     chunks_in_piece = max(
         1,
@@ -65,7 +67,7 @@ def read_with_cpu(
 
         jobs = (
             partial(read, number % window, *piece)
-            for number, piece in enumerate(only or pieces.cut(chunks_in_piece))
+            for number, piece in enumerate(only or array.cut(selection, chunks_in_piece))
         )
         if pieces.chunk_count == 1:
             advance(next(jobs)())
@@ -95,6 +97,6 @@ def find_damage(
         advance(math.prod(box_shape(box)) * grid.item_bytes)
 
     jobs: Iterator[Callable[[], tuple[Box, bool]]] = (partial(check, i) for i in range(grid.count))
-    workers = settings.workers(grid.count, 3 * grid.chunk_bytes)
+    workers = settings.workers(1 if array.sequential else grid.count, 3 * grid.chunk_bytes)
     run_in_order(jobs, note, workers=workers, window=4 * workers)
     return damaged

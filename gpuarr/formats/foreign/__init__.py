@@ -1,0 +1,1 @@
+"""Readers for other programs' files. None of them unpickles or runs anything."""

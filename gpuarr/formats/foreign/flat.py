@@ -1,0 +1,126 @@
+"""Arrays whose items lie one after another, as in .npy, safetensors and contiguous HDF5."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpuarr.formats import limits
+from gpuarr.formats.files import OpenFile
+from gpuarr.formats.foreign.common import damaged, read_exactly
+from gpuarr.formats.stored import StoredArray
+from gpuarr.layout.dtypes import as_bytes
+from gpuarr.layout.grid import CHUNK_BYTES, Box, Shape, c_strides
+from gpuarr.layout.selection import Pieces, Positions, Selection, as_array, is_unbroken, take
+
+# Reading through a gap of this size costs about as much as one more call.
+_GAP_BYTES = 32 << 10
+_WINDOW_BYTES = 1 << 20
+
+
+def plan_unit(shape: Shape, item_bytes: int, first_axes_bytes: int = 0) -> Shape:
+    """A part of up to CHUNK_BYTES that takes in the last axes, after some of the first ones."""
+    unit, size, axes = [1] * len(shape), item_bytes, range(len(shape))
+    for order, limit in ((axes, first_axes_bytes), (axes[::-1], CHUNK_BYTES)):
+        for axis in order if limit else ():
+            size //= unit[axis]
+            unit[axis] = max(unit[axis], min(shape[axis], limit // size))
+            size *= unit[axis]
+    return tuple(unit)
+
+
+class FlatArray(StoredArray):
+    """Reads only the stretches of the file that a selection touches."""
+
+    def __init__(
+        self,
+        file: OpenFile,
+        name: str,
+        shape: Shape,
+        dtype: np.dtype,
+        offset: int,
+        fortran: bool = False,
+    ) -> None:
+        limits.check_array(file.path, name, shape, dtype.itemsize)
+        self._file, self._offset = file, offset
+        self._fortran = fortran and sum(extent > 1 for extent in shape) > 1
+        super().__init__(file.path, name, shape, dtype, None, self._plan(shape or (1,), dtype))
+        # In the order of the file's axes.
+        self._extents = self.grid.shape[::-1] if self._fortran else self.grid.shape
+        self._strides = c_strides(self._extents, dtype.itemsize)
+        self.stored_bytes = math.prod(shape) * dtype.itemsize
+        self.facts: dict[str, Any] = {}
+
+    def check_within(self, size: int) -> None:
+        if self._offset + self.stored_bytes > size:
+            raise damaged(
+                self.path,
+                f"it is cut short: {self.name!r} claims {self.stored_bytes:,} bytes, "
+                f"but only {max(0, size - self._offset):,} are there",
+            )
+
+    def details(self) -> dict[str, Any]:
+        return {"codec": "none", "stored_bytes": self.stored_bytes, **self.facts}
+
+    def cut(self, selection: Selection, most_chunks: int) -> Iterator[tuple[Selection, Box]]:
+        if not self._fortran:
+            return super().cut(selection, most_chunks)
+        pieces = Pieces(selection[::-1], self.grid.chunks[::-1]).cut(most_chunks)
+        return ((part[::-1], box[::-1]) for part, box in pieces)
+
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        if not self._fortran:
+            self._gather(self._offset, selection, out)
+            return
+        for part, box in self.cut(selection, 1):
+            block = np.empty(out[box].shape[::-1], out.dtype)
+            self._gather(self._offset, part[::-1], block)
+            out[box] = block.T
+
+    def _plan(self, shape: Shape, dtype: np.dtype) -> Shape:
+        # In Fortran order, tiles keep both the reads and the writes long.
+        return plan_unit(shape, dtype.itemsize, _GAP_BYTES if self._fortran else 0)
+
+    def _fetch(self, offset: int, out: np.ndarray) -> None:
+        read_exactly(self._file, offset, out)
+
+    def _gather(self, offset: int, selection: Selection, out: np.ndarray) -> None:
+        """`selection` is on the last axes, of the subarray that starts at `offset`."""
+        positions, inner = selection[0], selection[1:]
+        axis = len(self._extents) - len(selection)
+        stride, inner_shape = self._strides[axis], self._extents[axis + 1 :]
+        in_place = out.shape[1:] == inner_shape and out.flags.c_contiguous
+        if in_place and is_unbroken(positions):
+            self._fetch(offset + int(positions[0]) * stride, as_bytes(out))
+        elif inner and (stride > _WINDOW_BYTES or stride - self._span(inner) > _GAP_BYTES):
+            for position, row in zip(as_array(positions).tolist(), out, strict=True):
+                self._gather(offset + position * stride, inner, row)
+        else:
+            for part in _nearby(positions, stride):
+                first, count = int(positions[part.start]), part.stop - part.start
+                length = int(positions[part.stop - 1]) + 1 - first
+                if in_place and length == count:
+                    self._fetch(offset + first * stride, as_bytes(out[part]))
+                    continue
+                block = np.empty((length, *inner_shape), out.dtype)
+                self._fetch(offset + first * stride, as_bytes(block))
+                out[part] = take(block, (first, *(0,) * len(inner)), (positions[part], *inner))
+
+    def _span(self, selection: Selection) -> int:
+        """The bytes from the first item of a selection on the last axes to the end of its last."""
+        axes = zip(selection, self._strides[-len(selection) :], strict=True)
+        return self.dtype.itemsize + sum(int(on[-1] - on[0]) * stride for on, stride in axes)
+
+
+def _nearby(positions: Positions, stride: int) -> Iterator[slice]:
+    """Stretches of `positions` that are best read with one call each."""
+    window, reach = max(1, _WINDOW_BYTES // stride), 1 + _GAP_BYTES // stride
+    if isinstance(positions, range):
+        step = 1 if positions.step > reach else max(1, window // positions.step)
+        starts = list(range(0, len(positions), step))
+    else:
+        apart = (np.diff(positions) > reach) | (np.diff(positions // window) > 0)
+        starts = [0, *(np.flatnonzero(apart) + 1).tolist()]
+    return itertools.starmap(slice, itertools.pairwise([*starts, len(positions)]))

@@ -1,0 +1,79 @@
+"""NumPy's and CuPy's .npz files: zip archives of .npy files."""
+
+import struct
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from gpuarr.formats.files import OpenFile
+from gpuarr.formats.foreign import npy, refusals
+from gpuarr.formats.foreign.common import attempt, damaged, foreign_file
+from gpuarr.formats.foreign.flat import FlatArray, plan_unit
+from gpuarr.formats.foreign.zip_member import ZipMember, find_start
+from gpuarr.formats.stored import StoredFile
+from gpuarr.layout.grid import Shape
+from gpuarr.layout.selection import Selection, selection_shape
+
+MAGICS = (b"PK\3\4", b"PK\5\6")  # a first member, or an empty archive's end
+
+
+def open_npz(file: OpenFile, verify: bool) -> StoredFile:
+    members = _list_members(file)
+    arrays = {}
+    for info in members:
+        if info.filename.endswith(".npy"):
+            name = info.filename.removesuffix(".npy")
+            arrays[name] = attempt(MemberArray, file, name, info, verify)
+        else:
+            find_start(file, info)  # damage to its name must not make an array vanish
+    if members and not arrays:
+        raise refusals.for_archive(file.path, [info.filename for info in members])
+    return foreign_file(file, "npz", arrays)
+
+
+def _list_members(file: OpenFile) -> list[zipfile.ZipInfo]:
+    try:
+        with open(file.descriptor, "rb", closefd=False) as stream, zipfile.ZipFile(stream) as found:
+            members = found.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error) as e:
+        raise damaged(file.path, f"its zip directory is cut off or invalid ({e})") from None
+    # zipfile ignores the count in the end record, and so misses entries that damage swallowed.
+    end = file.read_at(max(0, file.size() - 22), 22)
+    count = int.from_bytes(end[10:12], "little")
+    if end.startswith(b"PK\5\6") and count not in (len(members) & 0xFFFF, 0xFFFF):
+        raise damaged(file.path, f"its zip directory lists {len(members)} of {count} members")
+    return members
+
+
+class MemberArray(FlatArray):
+    def __init__(self, file: OpenFile, name: str, info: zipfile.ZipInfo, verify: bool) -> None:
+        self._member = member = ZipMember(file, info, verify)
+        header = npy.read_header(member.read_start, member.size, file.path, name)
+        super().__init__(file, name, *header)
+        self.check_within(member.size)
+        if not self.stored_bytes or header.offset + self.stored_bytes < member.size:
+            member.check()  # no read of the values would reach the end
+
+    @property
+    def sequential(self) -> bool:
+        return self._member.deflated or self._member.unchecked
+
+    def prepare(self, selection: Selection) -> None:
+        # The CRC covers the whole member. A read of everything compares it on the way.
+        if selection_shape(selection) != self.grid.shape:
+            self._member.check()
+
+    def verify_chunk(self, index: int) -> None:
+        self._member.check()
+
+    def details(self) -> dict[str, Any]:
+        codec = "deflate" if self._member.deflated else "none"
+        return {"codec": codec, "stored_bytes": self._member.stored_bytes}
+
+    def _plan(self, shape: Shape, dtype: np.dtype) -> Shape:
+        order = -1 if self._fortran else 1  # each part is one stretch of the stream
+        return plan_unit(shape[::order], dtype.itemsize)[::order]
+
+    def _fetch(self, offset: int, out: np.ndarray) -> None:
+        self._member.read_into(offset, out)

@@ -1,0 +1,107 @@
+"""Errors for files that gpuarr knows but does not read. Each names the way out."""
+
+import os
+import zlib
+
+from gpuarr.errors import CorruptFileError, GpuarrError, UnsupportedError
+from gpuarr.formats.files import OpenFile
+
+_START_BYTES = 4096
+_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+# Pickled first in what torch.save wrote before it moved to zip archives.
+_OLD_TORCH_MARK = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_NEVER = "and gpuarr never unpickles, since that can run any code. If you trust the file,"
+_CONVERT = "run `gpuarr convert --allow-pickle` on it"
+_TORCH = (
+    f"a PyTorch checkpoint, which is a pickle, {_NEVER} read it with "
+    "torch.load(path, weights_only=True), and save its tensors with gpuarr.save"
+)
+_ZARR = "a Zarr store: read it with zarr.open, and save it with gpuarr.save or gpuarr.Writer"
+_OLD_MATLAB = (
+    "a MATLAB file older than v7.3: save it again with save(..., '-v7.3'), or read it with "
+    "scipy.io.loadmat"
+)
+_NETCDF = "a NetCDF classic file: convert it with `nccopy -k nc4`, or read it with netCDF4"
+_BY_SIGNATURE = {
+    **dict.fromkeys((b"CDF\x01", b"CDF\x02", b"CDF\x05"), _NETCDF),
+    b"MATLAB 5.0": _OLD_MATLAB,
+    b"version https://git-lfs": "a Git LFS pointer, not the data: fetch that with `git lfs pull`",
+}
+_COMPRESSORS = {b"BZh": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+def for_file(file: OpenFile) -> GpuarrError:
+    """The error for a file that no reader recognises."""
+    start = file.read_at(0, _START_BYTES)
+    if not start:
+        return CorruptFileError(
+            f"{file.path} is empty: whatever wrote or copied it did not finish. Write it again."
+        )
+    if what := _describe(start):
+        return UnsupportedError(f"{file.path} is {what}.")
+    return CorruptFileError(
+        f"{file.path} is in no format that gpuarr reads (HDF5, .b2nd, .npy, .npz, safetensors), "
+        "or its start is damaged"
+    )
+
+
+def for_archive(path: str, names: list[str]) -> UnsupportedError:
+    """The error for a zip archive that holds no .npy file."""
+    what = "a zip archive with no .npy file in it: unzip it, and read the files that it holds"
+    if "data.pkl" in (leaves := set(map(os.path.basename, names))):
+        what = _TORCH
+    elif leaves.intersection(_ZARR_MARKS):
+        what = _ZARR
+    return UnsupportedError(f"{path} is {what}.")
+
+
+def for_folder(path: str) -> UnsupportedError | None:
+    """None for an ordinary folder."""
+    if any(os.path.exists(os.path.join(path, mark)) for mark in _ZARR_MARKS):
+        return UnsupportedError(f"{path} is {_ZARR}.")
+    if os.path.exists(os.path.join(path, "chunks.b2frame")):
+        return UnsupportedError(
+            f"{path} is a Blosc2 array stored as a folder: make one file of it with "
+            "blosc2.open(path).copy(urlpath=..., contiguous=True)."
+        )
+    return None
+
+
+def _describe(start: bytes) -> str | None:
+    for signature, what in _BY_SIGNATURE.items():
+        if start.startswith(signature):
+            return what
+    if _is_pickle(start):
+        return _TORCH if _OLD_TORCH_MARK in start[:32] else f"a pickle, {_NEVER} {_CONVERT}"
+    if start.startswith(b"\x1f\x8b\x08"):
+        try:
+            inner = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(start, 64)
+        except zlib.error:
+            return None
+        if _is_pickle(inner):
+            return f"a gzip-compressed pickle, {_NEVER} {_CONVERT}"
+        return "compressed as a whole with gzip: decompress it first"
+    for signature, name in _COMPRESSORS.items():
+        if start.startswith(signature):
+            return f"compressed as a whole with {name}: decompress it first"
+    return _OLD_MATLAB if _is_matlab_4(start) else None
+
+
+def _is_pickle(start: bytes) -> bool:
+    # Protocols 0 and 1 have no signature, but these open an array, a dict and a list.
+    old = (b"cnumpy", b"ccopy_reg\n", b"cpandas", b"(dp0\n", b"(lp0\n", b"}q\0", b"]q\0")
+    return start.startswith((b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5", *old))
+
+
+def _is_matlab_4(start: bytes) -> bool:
+    """Five integers (type, rows, columns, is complex, length of the name), then a name."""
+    kind, _, _, is_complex, length = (
+        int.from_bytes(start[at : at + 4], "little") for at in range(0, 20, 4)
+    )
+    name = start[20 : 20 + length]
+    return (
+        kind < 53
+        and is_complex < 2
+        and name.endswith(b"\0")
+        and name[:-1].decode("latin-1").isidentifier()
+    )

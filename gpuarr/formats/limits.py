@@ -1,0 +1,52 @@
+"""What a file may claim. Each limit is far above real use, and checked before any allocation.
+
+docs/other-files.md lists them.
+"""
+
+import math
+
+from gpuarr.errors import UnsupportedError
+from gpuarr.layout.dtypes import MAX_ITEM_BYTES
+from gpuarr.layout.grid import MAX_CHUNK_BYTES, Shape, divide_up
+
+MAX_READ_RANK = 32  # HDF5's own limit; gpuarr writes at most `grid.MAX_RANK` axes
+MAX_ARRAY_BYTES = 1 << 50
+# A chunk that is stored takes at least a byte, so only those beyond the file's size count.
+MAX_UNSTORED_CHUNKS = 1 << 24
+MAX_NPY_HEADER_BYTES = 1 << 20
+MAX_SAFETENSORS_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_FRAME_METADATA_BYTES = 256 << 20
+MAX_LINK_HOPS = 16
+# Deflate cannot expand more than this, so a larger claim is damage.
+MAX_DEFLATE_RATIO = 1032
+
+
+def over_limit(path: str, claim: str, limit: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{path} claims {claim}, over gpuarr's limit of {limit}. The file may be damaged; if it "
+        "is not, rewrite it within the limit with the program that made it."
+    )
+
+
+def check_array(path: str, name: str, shape: Shape, item_bytes: int) -> None:
+    if len(shape) > MAX_READ_RANK:
+        raise over_limit(path, f"{len(shape)} axes for {name!r}", str(MAX_READ_RANK))
+    if not 0 < item_bytes <= MAX_ITEM_BYTES:
+        raise over_limit(path, f"items of {item_bytes:,} bytes for {name!r}", "1 byte to 64 MiB")
+    # An empty axis must not hide huge ones.
+    if math.prod(extent or 1 for extent in shape) * item_bytes > MAX_ARRAY_BYTES:
+        raise over_limit(path, f"the shape {shape!s:.200} for {name!r}", "1 PiB in one array")
+
+
+def check_chunks(
+    path: str, name: str, shape: Shape, chunks: Shape, item_bytes: int, file_bytes: int
+) -> None:
+    if math.prod(chunks) * item_bytes > MAX_CHUNK_BYTES:
+        raise over_limit(path, f"chunks of shape {chunks} for {name!r}", "1 GiB in one chunk")
+    count = math.prod(map(divide_up, shape, chunks))
+    if count > file_bytes + MAX_UNSTORED_CHUNKS:
+        raise over_limit(
+            path,
+            f"{count:,} chunks for {name!r}",
+            f"{MAX_UNSTORED_CHUNKS:,} more than the file has bytes",
+        )
