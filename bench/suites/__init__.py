@@ -8,7 +8,19 @@ from collections.abc import Callable
 
 from bench.options import Options
 from bench.report import Report
-from bench.suites import disk_rate, footprint, full, gpu, limit, main, others, small, threads
+from bench.suites import (
+    dask,
+    disk_rate,
+    footprint,
+    full,
+    gpu,
+    keep_bits,
+    limit,
+    main,
+    others,
+    small,
+    threads,
+)
 
 SUITES: dict[str, Callable[[Options, Report], None]] = {
     "main": main.run,
@@ -19,7 +31,9 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
     "small": small.run,
     "memory": footprint.run,
     "others": others.run,
+    "keep-bits": keep_bits.run,
     "full": full.run,
+    "dask": dask.run,
     "gpu": gpu.run,
 }
 
