@@ -90,7 +90,7 @@ class ShardedSave:
             os.chown(self.folder, -1, old.st_gid)
 
     def _settle_folder(self, spec: ShardedSpec) -> None:
-        """Check that the shards arrived, and drop what repeated or killed tasks left beside them."""
+        """Check that the shards arrived, and drop what repeated or killed tasks left."""
         for shard in spec.shards:
             path = os.path.join(self.folder, shard.file)
             if _size(path) != shard.stored_bytes:
