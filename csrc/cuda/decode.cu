@@ -1,5 +1,6 @@
 // The decoder's four kernels, in launch order. Each has kDecodeThreads threads a thread block, and
 // reads only what earlier launches wrote. docs/gpu-engine.md describes them.
+// The launch bounds name a number of resident thread blocks, or ptxas would spill to fit more.
 #include "decode_batch.cuh"
 #include "decode_frame.cuh"
 #include "decode_planes.cuh"
@@ -45,7 +46,8 @@ __device__ inline bool list_streams(const BlockTask& task, u32 start, u32 end) {
 using namespace gpuarr;
 
 // One thread block for each chunk.
-extern "C" __global__ void __launch_bounds__(kDecodeThreads) check_heads(const DecodeBatch batch) {
+extern "C" __global__ void __launch_bounds__(kDecodeThreads, 8)
+    check_heads(const DecodeBatch batch) {
   const u32 job = blockIdx.x;
   Head head;
   const u32 fault = check_head(batch, job, head);
@@ -56,7 +58,8 @@ extern "C" __global__ void __launch_bounds__(kDecodeThreads) check_heads(const D
 }
 
 // One thread block for each block: checks its checksum and finds its streams.
-extern "C" __global__ void __launch_bounds__(kDecodeThreads) check_blocks(const DecodeBatch batch) {
+extern "C" __global__ void __launch_bounds__(kDecodeThreads, 8)
+    check_blocks(const DecodeBatch batch) {
   const ChunkLayout& layout = batch.layout;
   const BlockTask task(batch);
   if (!task.size) return;
@@ -71,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(kDecodeThreads) check_blocks(const 
 }
 
 // A row of thread blocks for each block, which share out its planes. Only frames need work.
-extern "C" __global__ void __launch_bounds__(kDecodeThreads)
+extern "C" __global__ void __launch_bounds__(kDecodeThreads, 5)
     decode_frames(const DecodeBatch batch) {
   const BlockTask task(batch);
   if (!task.usable()) return;
@@ -87,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(kDecodeThreads)
 }
 
 // One thread block for each block: writes whatever decode_frames has not put in place.
-extern "C" __global__ void __launch_bounds__(kDecodeThreads) write_blocks(const DecodeBatch batch) {
+extern "C" __global__ void __launch_bounds__(kDecodeThreads, 6)
+    write_blocks(const DecodeBatch batch) {
   __shared__ PlaneSource sources[kMaxPlanes];
   const BlockTask task(batch);
   if (!task.usable() || (task.direct && task.streams[0].kind == StreamKind::frame)) return;
