@@ -117,17 +117,23 @@ def _plan(
 ) -> tuple[ArraySpec, ...]:
     if not isinstance(chunks, Mapping):
         chunks = dict.fromkeys(sources, chunks)
-    if unknown := [name for name in chunks if name not in sources]:
-        raise ValueError(f"chunks names {unknown[0]!r}, but the arrays are {list(sources)}")
     specs = []
     for name, source in sources.items():
         encoding = builder_type.encoding(source.shape, compression)
         specs.append(
             plan_array(name, source.shape, source.dtype, encoding, compression, chunks.get(name))
         )
+    check_options_apply(list(sources), specs, compression, chunks)
+    return tuple(specs)
+
+
+def check_options_apply(
+    names: list[str], specs: list[ArraySpec], compression: Compression, chunks: Any
+) -> None:
+    if isinstance(chunks, Mapping) and (unknown := chunks.keys() - set(names)):
+        raise ValueError(f"chunks names {unknown.pop()!r}, but the arrays are {names}")
     if compression.keep_bits is not None and all(s.compression.keep_bits is None for s in specs):
         raise ValueError(
             "keep_bits rounds float16, bfloat16, float32, float64 and complex values, "
             "and there are none here: drop keep_bits="
         )
-    return tuple(specs)

@@ -38,7 +38,11 @@ def format_for(path: str) -> str:
 
 
 def builder_for(path: str) -> type[Builder]:
-    if format_for(path) == "b2nd":
+    return builder_of(format_for(path))
+
+
+def builder_of(format: str) -> type[Builder]:
+    if format == "b2nd":
         from gpuarr.formats.b2nd.writing import B2ndBuilder
 
         return B2ndBuilder

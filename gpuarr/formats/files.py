@@ -3,17 +3,20 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
 import stat
+import struct
 import weakref
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from gpuarr import _native, interrupts
 
 _WRITE_BACK_STEP = 8 << 20
 _WRITE_BACK_LAG = 64 << 20  # bounds the final flush, during which Ctrl-C cannot act
+_BYTE_LOCK = struct.Struct("hhqqi4x")  # struct flock
 _ACCESS_LIST = "system.posix_acl_access"
 
 
@@ -51,6 +54,11 @@ class OpenFile:
         os.set_blocking(file.descriptor, True)
         return file
 
+    @classmethod
+    def for_changing(cls, path: str, shown_path: str) -> Self:
+        _require_regular(shown_path, os.stat(path))
+        return cls(shown_path, os.open(path, os.O_RDWR))
+
     def size(self) -> int:
         return os.fstat(self.descriptor).st_size
 
@@ -76,8 +84,11 @@ class OpenFile:
     def truncate(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
 
+    def flush(self) -> None:
+        os.fsync(self.descriptor)
 
-class _FlushedFile(OpenFile):
+
+class FlushedFile(OpenFile):
     """Sends bytes on to the disk while later ones are still being compressed."""
 
     _started = 0
@@ -100,21 +111,61 @@ def _require_regular(path: str, status: os.stat_result) -> None:
         raise OSError(errno.EINVAL, "expected a regular file, not a pipe or a device", path)
 
 
-def lock(file: OpenFile, *, exclusive: bool) -> None:
-    """Take the lock that keeps writers apart, where the file system has locks."""
+def _in_use(path: str) -> BlockingIOError:
+    return BlockingIOError(
+        errno.EAGAIN,
+        "a gpuarr.Writer or another program has this file open: close that first",
+        path,
+    )
+
+
+def lock(file: OpenFile, *, exclusive: bool) -> bool:
+    """Take the lock that keeps writers apart. False where the file system has no locks."""
     try:
         fcntl.flock(
             file.descriptor, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB
         )
     except BlockingIOError:
-        raise BlockingIOError(
-            errno.EAGAIN,
-            "a gpuarr.Writer or another program has this file open: close that first",
-            file.path,
-        ) from None
+        raise _in_use(file.path) from None
     except OSError as error:
         if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL):
             raise
+        return False
+    return True
+
+
+def unlock(file: OpenFile) -> None:
+    """Closing is not enough while a forked child has a copy of the descriptor."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(file.descriptor, fcntl.LOCK_UN)
+
+
+def reserve_name(target: str, shown_path: str, *, keep: bool = True) -> OpenFile | None:
+    """Lock a name that may have no file yet, until the result is closed. Only Linux can.
+
+    The lock is on one byte of the folder, so it leaves nothing behind after a kill.
+    """
+    folder, name = os.path.split(target)
+    position = int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:7])
+    shared, alone = (_BYTE_LOCK.pack(k, 0, position, 1, 0) for k in (fcntl.F_RDLCK, fcntl.F_WRLCK))
+    try:
+        held = OpenFile(folder, os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        # A folder takes only shared locks, but the system can say whether another is held.
+        if keep:
+            fcntl.fcntl(held.descriptor, fcntl.F_OFD_SETLK, shared)
+        other = _BYTE_LOCK.unpack(fcntl.fcntl(held.descriptor, fcntl.F_OFD_GETLK, alone))
+    except (AttributeError, OSError):
+        return None
+    if other[0] != fcntl.F_UNLCK and other[2] == position:
+        held.close()
+        raise _in_use(shown_path)
+    return held if keep else None
+
+
+def release_name(held: OpenFile) -> None:
+    """As `unlock`, for what `reserve_name` gave."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(held.descriptor, fcntl.F_OFD_SETLK, _BYTE_LOCK.pack(fcntl.F_UNLCK, 0, 0, 0, 0))
 
 
 def sync_folder(folder: str) -> None:
@@ -138,6 +189,9 @@ def _claim(path: str) -> Iterator[OpenFile | None]:
     try:
         old = OpenFile.for_reading(path)
     except FileNotFoundError:
+        old = None
+    if old is None:
+        reserve_name(path, path, keep=False)
         yield None
         return
     with contextlib.closing(old):
@@ -145,7 +199,10 @@ def _claim(path: str) -> Iterator[OpenFile | None]:
         if not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, "the file is read-only", path)
         lock(old, exclusive=False)
-        yield old
+        try:
+            yield old
+        finally:
+            unlock(old)
 
 
 def _copy_permissions(old: OpenFile, descriptor: int) -> None:
@@ -190,36 +247,57 @@ def _give_name(file: OpenFile, name: str, sync: bool) -> None:
                 os.fsync(copy.fileno())
 
 
+def resolve_target(path: str) -> str:
+    if not os.path.basename(path):
+        raise IsADirectoryError(errno.EISDIR, "the path needs a file name", path)
+    return os.path.realpath(path)  # a symbolic link stays one
+
+
+class Replacement:
+    """A new file, out of sight until it is given its `temporary` name and renamed."""
+
+    def __init__(self, path: str, target: str, old: OpenFile | None, sync: bool | None) -> None:
+        folder = os.path.dirname(target)
+        self.temporary = os.path.join(folder, f".gpuarr-{os.urandom(8).hex()}.tmp")
+        self.sync = old is not None if sync is None else sync
+        mode = 0o600 if old else 0o666
+        unnamed = _create_unnamed(folder, mode)
+        descriptor = _create_named(self.temporary, mode, path) if unnamed is None else unnamed
+        self._named = unnamed is None
+        self.file = (FlushedFile if self.sync else OpenFile)(path, descriptor)
+        if old:
+            _copy_permissions(old, descriptor)
+
+    def give_name(self) -> None:
+        """Call it once the file is complete."""
+        if self.sync:
+            os.fsync(self.file.descriptor)
+        interrupts.check()
+        if not self._named:
+            _give_name(self.file, self.temporary, self.sync)
+
+    def discard(self) -> None:
+        try:
+            _remove_if_present(self.temporary)
+        finally:
+            self.file.close()
+
+
 @contextlib.contextmanager
 def replacing(path: str, sync: bool | None) -> Iterator[OpenFile]:
     """A new file that takes the place of `path` if the block succeeds, and else leaves no trace."""
-    if not os.path.basename(path):
-        raise IsADirectoryError(errno.EISDIR, "the path needs a file name", path)
-    target = os.path.realpath(path)  # a symbolic link stays one
-    folder = os.path.dirname(target)
-    temporary = os.path.join(folder, f".gpuarr-{os.urandom(8).hex()}.tmp")
+    target = resolve_target(path)
     with interrupts.held(), contextlib.ExitStack() as cleanup:
         with _claim(target) as old:
-            sync = old is not None if sync is None else sync
-            mode = 0o600 if old else 0o666
-            unnamed = _create_unnamed(folder, mode)
-            descriptor = _create_named(temporary, mode, path) if unnamed is None else unnamed
-            file = (_FlushedFile if sync else OpenFile)(path, descriptor)
-            cleanup.callback(file.close)
-            cleanup.callback(_remove_if_present, temporary)
-            if old:
-                _copy_permissions(old, descriptor)
-        yield file
-        if sync:
-            os.fsync(descriptor)
-        interrupts.check()
-        if unnamed is not None:
-            _give_name(file, temporary, sync)
-        file.close()  # a network file system may report a failed write only here
+            new = Replacement(path, target, old, sync)
+            cleanup.callback(new.discard)
+        yield new.file
+        new.give_name()
+        new.file.close()  # a network file system may report a failed write only here
         with _claim(target):
-            os.replace(temporary, target)
-        if sync:
-            sync_folder(folder)
+            os.replace(new.temporary, target)
+        if new.sync:
+            sync_folder(os.path.dirname(target))
 
 
 def _remove_if_present(path: str) -> None:

@@ -1,5 +1,6 @@
 """The save pipeline: device, codec, format."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,14 +30,22 @@ def write_chunks(
     settings: Settings,
     advance: Callable[[int], None],
     first_chunk: int = 0,
+    before: HostArray | None = None,
 ) -> None:
-    """Encode `source` into `sink`. It holds the array's rows from those of `first_chunk` on."""
+    """Encode `source` into `sink`. It holds the array's rows from those of `first_chunk` on.
+
+    With `before`, which fills whole chunks, those rows come first and `source` follows them.
+    """
     gpu_write.check_codec(spec.compression.codec, settings)
     if not math.prod(source.shape):
         return
     source = with_unit_axes(source, source.shape or (1,))
+    if before is not None and (settings.engine == "gpu" or isinstance(source, DeviceArray)):
+        write_chunks(before, spec, sink, settings, advance, first_chunk)
+        first_chunk += Grid(before.shape, spec.chunks, spec.dtype.itemsize).count
+        before = None
     if not gpu_write.write_with_gpu(source, spec, sink, settings, advance, first_chunk):
-        _write_with_cpu(source, spec, sink, settings, advance, first_chunk)
+        _write_with_cpu(source, spec, sink, settings, advance, first_chunk, before)
 
 
 def open_transfer(memory: Memory, slab_bytes: int) -> HostArray | Transfer:
@@ -50,11 +59,16 @@ def _write_with_cpu(
     settings: Settings,
     advance: Callable[[int], None],
     first_chunk: int,
+    before: HostArray | None = None,
 ) -> None:
     grid = Grid(source.shape, spec.chunks, spec.dtype.itemsize)
+    leading = []
+    if before is not None:
+        first = Grid(before.shape, spec.chunks, spec.dtype.itemsize)
+        leading = [before.fetch(0, first.box(number)) for number in range(first.count)]
     encoder = ChunkEncoder(spec)
     # For each worker, a scratch chunk and one and a half each of output and pinned buffers.
-    workers = settings.workers(grid.count, grid.chunk_bytes * 4)
+    workers = settings.workers(len(leading) + grid.count, grid.chunk_bytes * 4)
     window = window_for(workers)
     spare: list[np.ndarray] = []  # last in, first out: the buffer most likely to be in cache
 
@@ -76,8 +90,9 @@ def _write_with_cpu(
     def jobs(
         fetch: Callable[[int, Box], Callable[[], np.ndarray]],
     ) -> Iterator[Callable[[], _Encoded]]:
-        for number in range(grid.count):
-            yield partial(encode, first_chunk + number, fetch(number % window, grid.box(number)))
+        fetched = (fetch(number % window, grid.box(number)) for number in range(grid.count))
+        for index, values in enumerate(itertools.chain(leading, fetched), first_chunk):
+            yield partial(encode, index, values)
 
     slab_bytes = min(grid.chunk_bytes, math.prod(source.shape) * grid.item_bytes)
     with open_transfer(source, slab_bytes) as transfer:

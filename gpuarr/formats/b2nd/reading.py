@@ -2,14 +2,17 @@
 
 import struct
 from dataclasses import dataclass
+from typing import Any
 
 import msgpack
 import numpy as np
 
 from gpuarr import _native
 from gpuarr.codecs import stock
+from gpuarr.codecs.spec import ArraySpec
+from gpuarr.errors import CorruptFileError
 from gpuarr.formats import frames
-from gpuarr.formats.b2nd.writing import OWNER_LAYER, build_header
+from gpuarr.formats.b2nd.writing import CHANGING_HEADER_BYTES, OWNER_LAYER, build_header
 from gpuarr.formats.checked import Blosc2Array, ChunkIndex
 from gpuarr.formats.files import OpenFile
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata
@@ -94,15 +97,31 @@ def read_offsets(file: OpenFile, frame: Frame, manifest: Manifest) -> np.ndarray
     return np.frombuffer(index[frames.CHUNK_HEADER_BYTES :], "<i8")
 
 
+def open_array(
+    file: OpenFile, spec: ArraySpec, offsets: Any, header_bytes: int, verify: bool
+) -> Blosc2Array:
+    return Blosc2Array(file, spec, ChunkIndex(np.asarray(offsets, np.int64) + header_bytes), verify)
+
+
 def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
     """None if the file is another program's."""
+    while True:
+        start = file.read_at(0, CHANGING_HEADER_BYTES)
+        try:
+            return _open_own(file, verify)
+        except CorruptFileError:
+            # A read that meets a Writer's commit can see half of the new header.
+            if file.read_at(0, len(start)) == start:
+                raise
+
+
+def _open_own(file: OpenFile, verify: bool) -> StoredFile | None:
     frame = read_frame(file)
     manifest = read_manifest(frame, file.path)
     if manifest is None:
         return None
     (spec,) = manifest.arrays
-    index = ChunkIndex(read_offsets(file, frame, manifest) + len(frame.header))
-    array = Blosc2Array(file, spec, index, verify)
+    array = open_array(file, spec, read_offsets(file, frame, manifest), len(frame.header), verify)
     return StoredFile(
         file.path, "b2nd", {spec.name: array}, True, manifest.attrs, manifest.uuid, file.close
     )

@@ -1,6 +1,7 @@
 """Writing gpuarr's `.b2nd` files: header, chunks, chunk index, and a trailer with the manifest."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,8 @@ from gpuarr.layout.grid import Shape
 
 # In the header: a second sign, beside the manifest, that the file is gpuarr's.
 OWNER_LAYER = "gpuarr"
+# All that an append changes in the header lies in one disk sector, which is written atomically.
+CHANGING_HEADER_BYTES = 512
 # Blosc2's limits on the layers that mirror attributes.
 _MAX_LAYER_NAME_BYTES = 31
 _MAX_MIRRORED = 1000
@@ -42,7 +45,7 @@ def build_header(spec: ArraySpec, chunks_bytes: int = 0, frame_bytes: int = 0) -
     return header
 
 
-def build_footer(manifest: Manifest, offsets: Any) -> bytes:
+def build_footer(manifest: Manifest, offsets: Any, other_layers: Mapping[str, bytes]) -> bytes:
     """The chunk index and the trailer. Offsets count from the end of the header."""
     table = np.asarray(offsets, "<i8").tobytes()
     index = frames.copied_chunk(table) if table else b""
@@ -53,7 +56,7 @@ def build_footer(manifest: Manifest, offsets: Any) -> bytes:
         if len(name.encode()) <= _MAX_LAYER_NAME_BYTES:
             with contextlib.suppress(OverflowError, UnicodeError):  # beyond msgpack
                 layers[name] = msgpack.packb(value)
-    return index + frames.trailer(layers)
+    return index + frames.trailer({**other_layers, **layers})
 
 
 class B2ndBuilder:
@@ -84,7 +87,7 @@ class B2ndBuilder:
         self._end += len(framed)
 
     def finish(self, manifest: Manifest) -> None:
-        footer = build_footer(manifest, self._offsets)
+        footer = build_footer(manifest, self._offsets, {})
         self._storage.write_at(self._end, footer)
         sizes = self._end - self._header_bytes, self._end + len(footer)
         self._storage.write_at(0, build_header(manifest.arrays[0], *sizes))

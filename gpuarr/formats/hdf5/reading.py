@@ -1,7 +1,8 @@
 """Opening gpuarr's HDF5 files. h5py lists the chunks once; reads then bypass it and its lock."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import h5py
@@ -11,10 +12,13 @@ from h5py import h5a, h5d, h5s, h5t
 from gpuarr import interrupts
 from gpuarr.codecs.spec import ArraySpec
 from gpuarr.errors import CorruptFileError
-from gpuarr.formats.checked import Blosc2Array, ChunkIndex, DeflateArray
+from gpuarr.formats.checked import ChunkIndex
 from gpuarr.formats.files import OpenFile
 from gpuarr.formats.frames import Hdf5Framing
 from gpuarr.formats.hdf5.bridge import Bridge
+from gpuarr.formats.hdf5.journal import repair_if_possible
+from gpuarr.formats.hdf5.last_chunks import open_chunked, unfilled_chunks
+from gpuarr.formats.hdf5.snapshot import Snapshot, read_consistently
 from gpuarr.formats.hdf5.writing import scalar_checksum
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata, ragged_parts
 from gpuarr.formats.ragged import StoredRagged
@@ -33,17 +37,29 @@ def reporting_damage(path: str, part: str) -> Iterator[None]:
         raise damaged_metadata(path, f"HDF5 cannot read {part} ({error})") from error
 
 
-def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
-    """None if the file has no manifest."""
+@contextmanager
+def opened(snapshot: Snapshot) -> Iterator[tuple[h5py.File, Manifest | None]]:
     with (
         interrupts.held(),
-        reporting_damage(file.path, "its structure"),
-        Bridge(file).open("r") as hdf5,
+        reporting_damage(snapshot.path, "its structure"),
+        Bridge(snapshot).open("r") as hdf5,
     ):
-        manifest = read_manifest(hdf5, file.path)
+        yield hdf5, read_manifest(hdf5, snapshot.path)
+
+
+def open_own(file: OpenFile, verify: bool) -> StoredFile | None:
+    """None if the file has no manifest."""
+    stored, journal = read_consistently(file, lambda at: (_open_own(file, at, verify), at.journal))
+    if stored is not None and journal is not None:
+        repair_if_possible(file, journal)
+    return stored
+
+
+def _open_own(file: OpenFile, snapshot: Snapshot, verify: bool) -> StoredFile | None:
+    with opened(snapshot) as (hdf5, manifest):
         if manifest is None:
             return None
-        dense = {spec.name: _open_array(file, hdf5, spec, verify) for spec in manifest.arrays}
+        dense = {s.name: _open_array(file, hdf5, s, manifest.uuid, verify) for s in manifest.arrays}
     arrays = _join_ragged(file.path, dense, manifest.ragged)
     # Their datasets stay unopened: HDF5 would parse the mappings, which have no checksum.
     arrays |= {spec.name: ShardedArray(file, spec, verify) for spec in manifest.sharded}
@@ -80,22 +96,47 @@ def read_manifest(hdf5: h5py.File, path: str) -> Manifest | None:
     return Manifest.decode(text.tobytes(), path)
 
 
+def open_dataset(path: str, hdf5: h5py.File, spec: ArraySpec) -> h5d.DatasetID:
+    dataset = h5d.open(hdf5.id, spec.name.encode())
+    if dataset.shape != spec.shape or dataset.get_type().get_size() != spec.dtype.itemsize:
+        raise damaged_metadata(
+            path,
+            f"{spec.name!r} was saved as {spec.dtype} of shape {spec.shape}, "
+            f"but is now {dataset.dtype} of shape {dataset.shape}",
+        )
+    if spec.encoding != "scalar" and dataset.get_create_plist().get_chunk() != spec.chunks:
+        raise damaged_metadata(path, f"the chunk shape of {spec.name!r} has changed")
+    return dataset
+
+
+def fetch_unfilled(file: OpenFile, uuid: str, spec: ArraySpec) -> dict[int, bytes]:
+    """The chunks that `spec` does not fill, as the last commit has them. Any may be missing."""
+
+    def fetch(snapshot: Snapshot) -> dict[int, bytes]:
+        chunks = {}
+        with opened(snapshot) as (hdf5, manifest):
+            if manifest is not None and manifest.uuid == uuid:
+                dataset = h5d.open(hdf5.id, spec.name.encode())
+                for index in unfilled_chunks(spec):
+                    with suppress(RuntimeError, OSError, ValueError):
+                        skipped_filters, stored = dataset.read_direct_chunk(spec.grid.origin(index))
+                        if not skipped_filters:
+                            chunks[index] = stored
+        return chunks
+
+    return read_consistently(file, fetch)
+
+
 def _open_array(
-    file: OpenFile, hdf5: h5py.File, spec: ArraySpec, verify: bool
+    file: OpenFile, hdf5: h5py.File, spec: ArraySpec, uuid: str, verify: bool
 ) -> StoredArray | Unreadable:
     try:
         with reporting_damage(file.path, repr(spec.name)):
-            dataset = h5d.open(hdf5.id, spec.name.encode())
-            if dataset.shape != spec.shape or dataset.get_type().get_size() != spec.dtype.itemsize:
-                raise damaged_metadata(
-                    file.path,
-                    f"{spec.name!r} was saved as {spec.dtype} of shape {spec.shape}, "
-                    f"but is now {dataset.dtype} of shape {dataset.shape}",
-                )
+            dataset = open_dataset(file.path, hdf5, spec)
             if spec.encoding == "scalar":
                 return _read_scalar(file.path, dataset, spec, verify)
-            kind = DeflateArray if spec.encoding == "deflate" else Blosc2Array
-            return kind(file, spec, list_chunks(file, dataset, spec), verify)
+            fetch = partial(fetch_unfilled, file, uuid, spec)
+            return open_chunked(file, spec, list_chunks(file, dataset, spec), verify, fetch)
     except CorruptFileError as error:
         return Unreadable(error.with_traceback(None))
 
@@ -111,8 +152,6 @@ def _read_scalar(path: str, dataset: h5d.DatasetID, spec: ArraySpec, verify: boo
 
 def list_chunks(file: OpenFile, dataset: h5d.DatasetID, spec: ArraySpec) -> ChunkIndex:
     grid = spec.grid
-    if dataset.get_create_plist().get_chunk() != spec.chunks:
-        raise damaged_metadata(file.path, f"the chunk shape of {spec.name!r} has changed")
     if grid.count > file.size():
         raise damaged_metadata(file.path, f"{spec.name!r} claims more chunks than could fit")
     found: list[Any] = []

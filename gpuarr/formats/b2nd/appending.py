@@ -1,0 +1,92 @@
+"""Appending to a `.b2nd` file: all that is new goes after the old trailer, and then one write
+of the header makes it count. No committed chunk is ever touched, so readers need no care."""
+
+import array
+import contextlib
+from contextlib import AbstractContextManager
+
+from gpuarr.codecs.spec import ArraySpec
+from gpuarr.formats.appending import cannot_continue
+from gpuarr.formats.b2nd import reading
+from gpuarr.formats.b2nd.writing import CHANGING_HEADER_BYTES, build_footer, build_header
+from gpuarr.formats.holding import HeldFile
+from gpuarr.formats.manifest import MANIFEST_NAME, Manifest
+from gpuarr.formats.stored import ChunkSink, StoredArray
+
+
+class B2ndAppender:
+    """An `Appender`, and the sink of its one array."""
+
+    format = "b2nd"
+    headroom = tailroom = 0
+
+    def __init__(self, held: HeldFile) -> None:
+        self._held = held
+        self.manifest: Manifest | None = None
+        self._next: Manifest | None = None
+        self._header = b""
+        self._header_bytes = self._end = self._committed_end = 0
+        self._offsets = array.array("q")
+        self._other_layers: dict[str, bytes] = {}  # attributes that a stock tool added
+        if not held.is_new:
+            self._continue()
+
+    def _continue(self) -> None:
+        file = self._held.file
+        frame = reading.read_frame(file)
+        self.manifest = reading.read_manifest(frame, file.path)
+        if self.manifest is None:
+            raise cannot_continue(file.path)
+        self._offsets.extend(reading.read_offsets(file, frame, self.manifest).tolist())
+        self._header, self._header_bytes = frame.header, len(frame.header)
+        self._end = self._committed_end = frame.frame_bytes
+        for key, chunk in frame.trailer_layers.items():
+            name, content = key.decode(errors="replace"), reading.unpack_chunk(chunk)
+            if name != MANIFEST_NAME and name not in self.manifest.attrs and content is not None:
+                self._other_layers[name] = content
+        self.roll_back()
+
+    def last_rows(self, spec: ArraySpec) -> StoredArray:
+        return reading.open_array(self._held.file, spec, self._offsets, self._header_bytes, True)
+
+    def editing(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def resize(self, spec: ArraySpec) -> ChunkSink:
+        if not self._header_bytes:
+            self._header_bytes = self._end = len(build_header(spec))
+        del self._offsets[spec.grid.count :]
+        return self
+
+    def frame(self, buffer: memoryview, size: int) -> memoryview:
+        return buffer[:size]
+
+    def write(self, index: int, framed: memoryview) -> None:
+        assert index == len(self._offsets)
+        self._held.write_at(self._end, framed)
+        self._offsets.append(self._end - self._header_bytes)
+        self._end += len(framed)
+
+    def describe(self, manifest: Manifest) -> None:
+        self._next = manifest
+
+    def commit(self) -> None:
+        held, manifest = self._held, self._next
+        assert manifest is not None
+        footer = build_footer(manifest, self._offsets, self._other_layers)
+        end = self._end + len(footer)
+        header = bytes(build_header(manifest.arrays[0], self._end - self._header_bytes, end))
+        held.write_at(self._end, footer)
+        held.flush()
+        held.write_at(0, header if held.is_new else header[:CHANGING_HEADER_BYTES])
+        self.manifest, self._header = manifest, header
+        self._end = self._committed_end = end
+        held.flush()
+
+    def roll_back(self) -> None:
+        held, start = self._held, self._header[:CHANGING_HEADER_BYTES]
+        if held.read_at(0, len(start)) != start:  # a write of the header failed part-way
+            held.write_at(0, start)
+            held.flush()
+        if held.size() > self._committed_end:
+            held.truncate(self._committed_end)

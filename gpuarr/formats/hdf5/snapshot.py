@@ -1,0 +1,88 @@
+"""Reading one commit of an HDF5 file while a Writer may be making the next, without locks.
+
+Whatever was read counts only if a second reading gives the same bytes.
+"""
+
+import errno
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from gpuarr import interrupts
+from gpuarr.errors import GpuarrError
+from gpuarr.formats.files import OpenFile
+from gpuarr.formats.hdf5.journal import SUPERBLOCK_BYTES, declared_size, find_journal, patched
+
+Result = TypeVar("Result")
+
+_PATIENCE_SECONDS = 60
+
+
+class Snapshot:
+    """Read-only storage: the last commit, seen through the journal if there is one."""
+
+    def __init__(self, file: OpenFile, spans: Iterable[tuple[int, int]] = ()) -> None:
+        """`spans`, as offsets and sizes, are read at once."""
+        self.path, self._file = file.path, file
+        self.journal = find_journal(file)
+        declared = declared_size(self._read(0, SUPERBLOCK_BYTES))
+        self._size = min(file.size(), declared) if declared else file.size()
+        self._seen = {span: self._read_committed(*span) for span in spans}
+        self.used: set[tuple[int, int]] = set()
+        self.grew = False  # something was read after `spans`
+
+    def size(self) -> int:
+        return self._size
+
+    def read_at(self, offset: int, size: int) -> bytes:
+        self.used.add((offset, size))
+        if (offset, size) not in self._seen:
+            self._seen[offset, size] = self._read_committed(offset, size)
+            self.grew = True
+        return self._seen[offset, size]
+
+    def write_at(self, offset: int, data: Any) -> None:
+        raise OSError(errno.EBADF, "a snapshot is read-only", self.path)
+
+    def truncate(self, size: int) -> None:
+        self.write_at(size, b"")
+
+    def confirms(self, earlier: "Snapshot") -> bool:
+        return self._size == earlier._size and self._seen.items() <= earlier._seen.items()
+
+    def _read_committed(self, offset: int, size: int) -> bytes:
+        return self._read(offset, min(size, self._size - offset)) if offset < self._size else b""
+
+    def _read(self, offset: int, size: int) -> bytes:
+        data = self._file.read_at(offset, size)
+        return patched(data, offset, self.journal.patches) if self.journal else data
+
+
+def read_consistently(file: OpenFile, read: Callable[[Snapshot], Result]) -> Result:
+    """Call `read`, again if need be, until its result or its error comes from a single commit."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    snapshot, confirmed = Snapshot(file), False
+
+    def holds() -> bool:
+        return (confirmed and not snapshot.grew) or Snapshot(file, snapshot.used).confirms(snapshot)
+
+    while True:
+        try:
+            result = read(snapshot)
+        except Exception:
+            if holds():
+                raise
+        else:
+            if holds():
+                return result
+        # Parsing can take longer than the time between commits, but fetching the bytes does not.
+        spans, confirmed = snapshot.used, False
+        while not confirmed:
+            interrupts.check()
+            if time.monotonic() > deadline:
+                raise GpuarrError(
+                    f"{file.path} keeps changing faster than it can be read: "
+                    "commit less often, or wait for its writer to finish"
+                )
+            snapshot = Snapshot(file, spans)
+            confirmed = Snapshot(file, spans).confirms(snapshot)
