@@ -1,0 +1,268 @@
+"""`gpuarr.Loader`: shuffled batches, prefetched and delivered to a device."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuarr import _native
+from gpuarr.codecs.spec import whole_number
+from gpuarr.datasets import arguments, order
+from gpuarr.datasets.columns import LENGTHS_SUFFIX, Rows, ascends, in_groups
+from gpuarr.datasets.dataset import Dataset
+from gpuarr.datasets.planning import plan_reads
+from gpuarr.datasets.prefetch import Prefetcher, Source
+from gpuarr.devices import host
+from gpuarr.devices.feed import Feed, Parcel
+from gpuarr.devices.placement import Placement
+from gpuarr.layout.selection import as_array
+from gpuarr.layout.sizes import format_bytes
+from gpuarr.pipeline.settings import Settings
+
+Batch = dict[str, Any]
+
+_PREFETCH_BYTES = 128 << 20
+_FEWEST_AHEAD = 2
+
+
+@dataclass
+class _Progress:
+    epoch: int
+    batch: int = 0  # how many have been delivered
+    resuming: bool = False  # the next pass starts at `batch`, not at 0
+
+
+class Loader:
+    """Batches of a Dataset, as dicts of arrays. Every row comes exactly once in an epoch.
+
+    Args:
+        dataset: A `gpuarr.Dataset`, or a file's path.
+        shuffle: Read long stretches of the file in random order, and mix them within `buffer`.
+            The order is fixed by `seed` and the epoch, which advances after each complete pass.
+        buffer: The host memory for decoded rows. Data that fits is read once and kept.
+        device, framework: As for `gpuarr.load`. Strings and bytes stay on the host.
+        rank, world_size: By default torch.distributed's. Ranks get disjoint rows, and equal
+            numbers of batches.
+        drop_last: Deliver only full batches.
+        pad_value: Pads a ragged array `x`, which comes with `x_lengths`. Can be a dict by name.
+        transform: Takes a batch on the host and returns the dict to deliver. Runs on threads.
+        threads: How many batches are made at once. It never changes the order.
+
+    Example:
+        for batch in gpuarr.Loader(train, batch_size=64, framework="torch"):
+            loss = criterion(model(batch["data"]), batch["labels"])
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset | str | os.PathLike[str],
+        batch_size: int = 256,
+        shuffle: bool = True,
+        seed: int = 0,
+        buffer: int | str = "1GB",
+        device: Any = "auto",
+        framework: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        pad_value: Any = 0,
+        transform: Callable[[Batch], Mapping[str, Any]] | None = None,
+        *,
+        threads: int | None = None,
+    ) -> None:
+        self.dataset = _as_dataset(dataset)
+        self.batch_size = arguments.at_least(1, batch_size, "batch_size")
+        self.rank, self.world_size = arguments.parse_ranks(rank, world_size)
+        self._shuffle = arguments.flag(shuffle, "shuffle")
+        self._drop_last = arguments.flag(drop_last, "drop_last")
+        self._seed = whole_number(seed, "seed")
+        self._buffer = arguments.parse_buffer(buffer)
+        self._placement = Placement.parse(device, framework)
+        self._threads = Settings.parse("auto", threads).threads
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of a batch, or None, not {transform!r}")
+        self._transform = transform
+        self._progress = _Progress(0)
+
+        columns, rows = self.dataset._columns(), self.dataset._rows
+        pads = arguments.parse_pads(pad_value, columns)
+        self._batches = order.Batches.of(
+            len(rows), self.batch_size, self.rank, self.world_size, self._drop_last
+        )
+        if not self._shuffle:  # this rank gets the same rows in every epoch, and needs no others
+            share = self._batches.share
+            rows = rows[share.start : share.stop]
+            self._batches = order.Batches(range(len(rows)), self.batch_size, len(self))
+        elif not ascends(rows):
+            rows = np.sort(as_array(rows))
+        self._source = Source(columns, rows, plan_reads(columns, rows, self._buffer), pads, {})
+        self._rows_checksum = _checksum(self.dataset._rows)
+        self._check_arrays()
+        self._check_buffer()
+
+    def __len__(self) -> int:
+        return self._batches.count
+
+    def __iter__(self) -> Iterator[Batch]:
+        last = self._progress
+        if last.resuming:
+            self._progress = _Progress(last.epoch, last.batch)
+        else:
+            # A loop can take every batch without asking for one more, as zip does.
+            self._progress = _Progress(last.epoch + (0 < last.batch == len(self)))
+        return self._run(self._progress)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or that the next pass delivers."""
+        return self._progress.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order. A loaded state of the same epoch stays in force."""
+        epoch = arguments.at_least(0, epoch, "epoch")
+        if not (self._progress.resuming and epoch == self.epoch):
+            self._progress = _Progress(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered, as JSON values. All ranks have the same."""
+        place = {"seed": self._seed, "epoch": self.epoch, "batch": self._progress.batch}
+        return place | self._order_settings()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from where `state_dict` was called, with that seed."""
+        if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
+            raise ValueError("load_state_dict takes what a gpuarr.Loader's state_dict returned")
+        seed = whole_number(state["seed"], "seed")
+        epoch, batch = (arguments.at_least(0, state[name], name) for name in ("epoch", "batch"))
+        # Between epochs nothing is at stake, so any setting may change.
+        for name, value in self._order_settings().items() if batch else ():
+            if state[name] != value:
+                difference = {
+                    "selection": "for other rows of the file",
+                    "layout": "for a file with other arrays or chunks",
+                }.get(name, f"with {name}={state[name]!r}, but this Loader has {name}={value!r}")
+                raise ValueError(
+                    f"the state was saved mid-epoch {difference}, so rows would repeat or be lost: "
+                    f"make the Loader as it was, or start the epoch again with set_epoch({epoch})"
+                )
+        if batch > len(self):
+            raise ValueError(f"the state is at batch {batch}, but an epoch has {len(self)}")
+        self._seed, self._progress = seed, _Progress(epoch, batch, resuming=True)
+
+    def __repr__(self) -> str:
+        return f"<gpuarr.Loader of {len(self)} batches from {self.dataset!r}>"
+
+    def _run(self, progress: _Progress) -> Iterator[Batch]:
+        key = (self._seed, progress.epoch) if self._shuffle else None
+        epoch = order.Epoch(self._source.plan.layout, self._batches, key)
+        threads = self._threads or host.available_cores()
+        feed, transform = Feed(self._placement), self._transform
+        depth, largest = _FEWEST_AHEAD, 1
+        # JAX has no 64-bit integers unless it is told to.
+        is_jax = self._placement.framework == "jax"
+        narrow = [name + LENGTHS_SUFFIX for name in self._source.pads if is_jax]
+
+        def finish(batch: Batch) -> Parcel:
+            for name in narrow:
+                batch[name] = batch[name].astype(np.int32)
+            return feed.stage(batch if transform is None else _transformed(transform, batch))
+
+        def send_next() -> None:
+            nonlocal depth, largest
+            parcel = prefetcher.take()
+            largest = max(largest, parcel.nbytes)
+            affordable = threads + 1 if self._threads else _PREFETCH_BYTES // largest
+            depth = max(_FEWEST_AHEAD, min(affordable, 2 * threads))
+            feed.send(parcel)
+            prefetcher.start(depth)
+
+        with feed, Prefetcher(self._source, epoch, progress.batch, threads, finish) as prefetcher:
+            prefetcher.start(depth)
+            while progress.batch < len(self):
+                if not feed.in_flight:
+                    send_next()
+                if self._placement.gpu is not None and prefetcher.is_ready():
+                    send_next()  # it uploads while the caller works on the batch before
+                yield _counted(feed.receive(), progress)
+        progress.epoch, progress.batch = progress.epoch + 1, 0
+
+    def _order_settings(self) -> dict[str, Any]:
+        """Everything but the seed and the epoch that decides which rows a batch holds."""
+        layout = self._source.plan.layout
+        shape = layout.window_bytes, layout.run_bytes, layout.row_bytes.each, len(layout.run_starts)
+        streams = self._shuffle and layout.window_bytes is not None
+        return {
+            "rows": len(self.dataset),
+            "selection": self._rows_checksum,
+            "batch_size": self.batch_size,
+            "shuffle": self._shuffle,
+            "drop_last": self._drop_last,
+            "world_size": self.world_size,
+            "buffer": self._buffer if streams else None,
+            "layout": _native.crc32c(repr(shape).encode()) if streams else None,
+        }
+
+    def _check_arrays(self) -> None:
+        for column in self._source.columns:
+            lengths = column.name + LENGTHS_SUFFIX
+            if column.name in self._source.pads and lengths in self.dataset.arrays:
+                raise ValueError(
+                    f"the lengths of {column.name!r} would hide the file's array {lengths!r}: "
+                    "leave that out with gpuarr.Dataset(path, arrays=[...])"
+                )
+            if self._transform is None:
+                self._placement.for_dtype(column.dtype, among_others=True)
+
+    def _check_buffer(self) -> None:
+        plan, shown = self._source.plan, format_bytes(self._buffer)
+        try:
+            host.check_fits(min(self._buffer, plan.total_bytes))
+        except MemoryError:
+            free = format_bytes(host.available_memory())
+            raise MemoryError(f"buffer is {shown}, but only {free} is free: lower it") from None
+        layout = plan.layout
+        if self._shuffle and layout.window_bytes is not None and len(self) > 1:
+            batch_bytes = int(layout.row_bytes.before(layout.rows)) * self.batch_size // layout.rows
+            if batch_bytes > layout.window_bytes:
+                warnings.warn(
+                    f"buffer counts bytes, and {shown} is too few to mix batches of "
+                    f"{format_bytes(batch_bytes)}: raise it",
+                    stacklevel=3,
+                )
+
+
+def _as_dataset(dataset: Any) -> Dataset:
+    if isinstance(dataset, str | os.PathLike):
+        return Dataset(dataset)
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"a Loader takes a gpuarr.Dataset or a path, not {type(dataset).__name__}. Take parts "
+            "of a Dataset with its split(), shard() or subset(); store other data with gpuarr.pack."
+        )
+    if type(dataset).__getitem__ is not Dataset.__getitem__:
+        raise TypeError(
+            f"a Loader reads whole batches, and would bypass {type(dataset).__name__}.__getitem__: "
+            "pass that work as transform="
+        )
+    return dataset
+
+
+def _transformed(transform: Callable[[Batch], Any], batch: Batch) -> Mapping[str, Any]:
+    result = transform(batch)
+    if not isinstance(result, Mapping):
+        raise TypeError(f"transform must return the batch as a dict, not {type(result).__name__}")
+    return result
+
+
+def _counted(batch: Batch, progress: _Progress) -> Batch:
+    """Spares the generator a variable, which would keep the batch alive after the caller's."""
+    progress.batch += 1
+    return batch
+
+
+def _checksum(rows: Rows) -> int:
+    sums = [_native.crc32c(as_array(group).astype("<i8")) for _, group in in_groups(rows)]
+    return _native.crc32c(np.array(sums, "<u4"))

@@ -1,0 +1,163 @@
+"""The threads behind one pass of a Loader.
+
+One thread reads, so that the disk sees a single stream; the others make batches. Only the
+consumer hands out work, so no thread ever waits for it, and an abandoned pass just falls idle.
+"""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from gpuarr.datasets import order
+from gpuarr.datasets.columns import Column, Loaded, Rows, Workspace, load_rows
+from gpuarr.datasets.planning import Plan
+from gpuarr.layout.grid import Shape
+from gpuarr.layout.selection import Positions
+
+Result = TypeVar("Result")
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Source:
+    """What every pass of a Loader reads from."""
+
+    columns: Sequence[Column]
+    rows: Rows
+    plan: Plan
+    pads: dict[str, np.ndarray]
+    held: dict[str, Loaded]  # the first pass fills it
+
+
+@dataclass(frozen=True)
+class _Window:
+    first_place: int
+    positions: Positions
+    picks: np.ndarray
+    streamed: dict[str, Loaded]
+
+
+class _Arena:
+    """A window's memory. Fresh memory for each would cost a page fault for every page."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._used = size, 0
+        self._memory: np.ndarray | None = None
+
+    def emptied(self) -> Self:
+        self._used = 0
+        return self
+
+    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        start, size = self._used, math.prod(shape) * dtype.itemsize
+        if not size or start + size > self._size:  # one batch can be larger than a window should
+            self._memory = None
+            return np.empty(shape, dtype)
+        if self._memory is None:
+            self._memory = np.empty(self._size, np.uint8)
+        self._used += size + -size % _ALIGNMENT
+        return self._memory[start : start + size].view(dtype).reshape(shape)
+
+
+class Prefetcher(Generic[Result]):
+    """Gives `finish(batch)` for each batch from `first` on, within a `with` block."""
+
+    def __init__(
+        self,
+        source: Source,
+        epoch: order.Epoch,
+        first: int,
+        threads: int,
+        finish: Callable[[dict[str, Any]], Result],
+    ) -> None:
+        self._source, self._epoch, self._finish = source, epoch, finish
+        self._taken = self._started = first
+        self._planned: Iterator[range] = (w for w in epoch.windows() if w.stop > first)
+        self._free = [_Arena(source.plan.layout.window_bytes or 0) for _ in range(2)]
+        self._windows: deque[tuple[range, Future[_Window], _Arena]] = deque()
+        self._batches: deque[Future[Result]] = deque()
+        self._stop = threading.Event()
+        self._own_threads: set[threading.Thread] = set()
+        self._reader, self._workers = self._pool(1), self._pool(threads)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop.set()
+        pools = self._workers, self._reader
+        for pool in pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+        # The garbage collector may end an abandoned pass from one of that pass's own threads.
+        if threading.current_thread() not in self._own_threads:
+            for pool in pools:
+                pool.shutdown()
+        for queue in (self._batches, self._windows, self._free):
+            queue.clear()
+
+    def start(self, depth: int) -> None:
+        """Have up to `depth` batches in the making, and the next window read."""
+        while self._free and (batches := next(self._planned, None)):
+            arena = self._free.pop()
+            self._windows.append((batches, self._reader.submit(self._read, batches, arena), arena))
+        for batches, window, _ in self._windows:
+            while self._started in batches and len(self._batches) < depth:
+                self._batches.append(self._workers.submit(self._make, window, self._started))
+                self._started += 1
+
+    def is_ready(self) -> bool:
+        """Whether `take` would neither wait nor raise."""
+        return bool(self._batches) and self._batches[0].done() and not self._batches[0].exception()
+
+    def take(self) -> Result:
+        """The next batch. `start` must have been called since the last one."""
+        result = self._batches.popleft().result()
+        self._taken += 1
+        if self._taken == self._windows[0][0].stop:
+            self._free.append(self._windows.popleft()[2])
+        return result
+
+    def _pool(self, threads: int) -> ThreadPoolExecutor:
+        own = self._own_threads
+        return ThreadPoolExecutor(threads, "gpuarr", lambda: own.add(threading.current_thread()))
+
+    def _read(self, batches: range, arena: _Arena) -> _Window:
+        source, stopped = self._source, self._stop.is_set
+        positions, picks = self._epoch.rows(batches)
+        streamed = {}
+        workspace = Workspace(arena.emptied().allocate, stopped)
+        for column in source.columns:
+            if column.name not in source.plan.held:
+                streamed[column.name] = load_rows(column, self._rows_at(positions), workspace)
+            elif column.name not in source.held:
+                source.held[column.name] = load_rows(
+                    column, source.rows, Workspace(stopped=stopped)
+                )
+        return _Window(self._epoch.batches.start(batches.start), positions, picks, streamed)
+
+    def _rows_at(self, positions: Positions) -> Rows:
+        if isinstance(positions, range):
+            return self._source.rows[positions.start : positions.stop]
+        return order.pick(self._source.rows, positions)
+
+    def _make(self, pending: Future[_Window], number: int) -> Result:
+        source, window = self._source, pending.result()
+        start, stop = (
+            self._epoch.batches.start(n) - window.first_place for n in (number, number + 1)
+        )
+        picks = window.picks[start:stop]
+        positions = order.pick(window.positions, picks)
+        batch: dict[str, Any] = {}
+        for name in (column.name for column in source.columns):
+            if name in window.streamed:
+                batch |= window.streamed[name].batch(picks, source.pads.get(name))
+            else:
+                batch |= source.held[name].batch(positions, source.pads.get(name))
+        return self._finish(batch)
