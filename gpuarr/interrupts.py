@@ -1,6 +1,6 @@
-"""Holding Ctrl-C back until a safe point.
+"""Holding Ctrl-C, and whatever other signal handlers raise, back until a safe point.
 
-A KeyboardInterrupt raised inside one of HDF5's callbacks, or between taking a lock and entering
+An exception raised inside one of HDF5's callbacks, or between taking a lock and entering
 its `with` block, would leave state that cannot be cleaned up.
 """
 
@@ -10,6 +10,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+# Those that terminals, job schedulers and timeouts send.
+_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGALRM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
 
 
 class _Held(threading.local):
@@ -22,32 +32,35 @@ _held = _Held()
 
 @contextmanager
 def held() -> Iterator[None]:
-    """Run SIGINT's handler as usual, but keep what it raises for `check` or the block's end."""
+    """Run signal handlers as usual, but keep what they raise for `check` or the block's end."""
     if _held.active or threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler):
-        yield
-        return
+    handlers = {n: handler for n in _SIGNALS if callable(handler := signal.getsignal(n))}
     process = os.getpid()
 
     def hold(number: int, frame: FrameType | None) -> None:
         try:
-            handler(number, frame)
+            handlers[signal.Signals(number)](number, frame)
         except BaseException as error:
-            if os.getpid() != process:  # a forked child never reaches the block's end
+            # A forked child never reaches the block's end.
+            if not _held.active or os.getpid() != process:
                 raise
             _held.error = error
 
-    signal.signal(signal.SIGINT, hold)
-    _held.active = True
     try:
+        for number in handlers:
+            signal.signal(number, hold)
+        _held.active = True
         yield
     finally:
         _held.active = False
-        signal.signal(signal.SIGINT, handler)
-        check()
+        try:
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is hold:  # a handler may have replaced itself
+                    signal.signal(number, handler)
+        finally:
+            check()
 
 
 def check() -> None:
