@@ -115,7 +115,7 @@ def replace_leaves(dtype: np.dtype, replace: Callable[[np.dtype], np.dtype]) -> 
         return replace(dtype)
     assert dtype.fields is not None
     description: Any = {
-        "names": dtype.names,
+        "names": [str(name) for name in dtype.names],  # a NumPy string prints as a call
         "formats": [replace_leaves(dtype[name], replace) for name in dtype.names],
         "offsets": [dtype.fields[name][1] for name in dtype.names],
         "itemsize": dtype.itemsize,
