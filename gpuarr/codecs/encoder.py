@@ -21,12 +21,13 @@ class ChunkEncoder:
         self._spec = spec
         self._rounding = spec.rounding
         self._scratch = threading.local()
+        # Not bound methods: that cycle would keep the scratch until a garbage collection.
         if spec.encoding == "blosc2":
-            self.capacity, self._encode = spec.layout.capacity, self._encode_blosc2
+            self.capacity, self._encode = spec.layout.capacity, ChunkEncoder._encode_blosc2
         elif spec.encoding == "deflate":
-            self.capacity, self._encode = deflate.capacity(spec), self._encode_deflate
+            self.capacity, self._encode = deflate.capacity(spec), ChunkEncoder._encode_deflate
         else:
-            self.capacity, self._encode = spec.dtype.itemsize, self._encode_scalar
+            self.capacity, self._encode = spec.dtype.itemsize, ChunkEncoder._encode_scalar
 
     def encode(self, index: int, values: np.ndarray, out: np.ndarray) -> int:
         """Write a chunk to `out`, which has `capacity` bytes, and return its size.
@@ -38,7 +39,7 @@ class ChunkEncoder:
             rounded = self._thread_scratch()[: len(data)]
             _native.round_floats(data, *self._rounding, rounded)
             data = rounded
-        return self._encode(index, data, out)
+        return self._encode(self, index, data, out)
 
     def _thread_scratch(self) -> np.ndarray:
         if not hasattr(self._scratch, "bytes"):
@@ -95,6 +96,6 @@ class ChunkEncoder:
             sizes[None] = _GENERAL_SIZE_LIMIT * _native.encode(
                 layout, choice.coding, 0, 0, block, spare
             )
-        for shuffle in (False, True) if layout.type_bytes > 1 else (False,):
-            sizes[shuffle] = len(stock.compress(block, layout, "zstd", _GENERAL_LEVEL, shuffle))
+        for planes in {1, layout.type_bytes}:
+            sizes[planes > 1] = stock.zstd_size(block, planes, _GENERAL_LEVEL)
         return min(sizes, key=sizes.__getitem__)

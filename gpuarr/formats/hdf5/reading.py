@@ -14,11 +14,13 @@ from gpuarr.codecs.spec import ArraySpec
 from gpuarr.errors import CorruptFileError
 from gpuarr.formats.checked import ChunkIndex
 from gpuarr.formats.files import OpenFile
+from gpuarr.formats.foreign import stock_edits
 from gpuarr.formats.frames import Hdf5Framing
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.journal import repair_if_possible
 from gpuarr.formats.hdf5.last_chunks import open_chunked, unfilled_chunks
 from gpuarr.formats.hdf5.snapshot import Snapshot, read_consistently
+from gpuarr.formats.hdf5.datatypes import hdf5_type
 from gpuarr.formats.hdf5.writing import scalar_checksum
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata, ragged_parts
 from gpuarr.formats.ragged import StoredRagged
@@ -60,11 +62,15 @@ def _open_own(file: OpenFile, snapshot: Snapshot, verify: bool) -> StoredFile | 
         if manifest is None:
             return None
         dense = {s.name: _open_array(file, hdf5, s, manifest.uuid, verify) for s in manifest.arrays}
+        has_added = stock_edits.has_added_links(hdf5, manifest)
+    if not verify:
+        stock_edits.tolerate_in_hdf5(file, manifest, dense)
+    added = stock_edits.open_added(file, manifest, verify) if has_added else {}
     arrays = _join_ragged(file.path, dense, manifest.ragged)
     # Their datasets stay unopened: HDF5 would parse the mappings, which have no checksum.
     arrays |= {spec.name: ShardedArray(file, spec, verify) for spec in manifest.sharded}
     return StoredFile(
-        file.path, "hdf5", arrays, manifest.lone, manifest.attrs, manifest.uuid, file.close
+        file.path, "hdf5", arrays, manifest.lone, manifest.attrs, manifest.uuid, file.close, added
     )
 
 
@@ -133,12 +139,15 @@ def _open_array(
     try:
         with reporting_damage(file.path, repr(spec.name)):
             dataset = open_dataset(file.path, hdf5, spec)
+            # No checksum would notice another type of the same size.
+            if not verify and dataset.get_type() != hdf5_type(spec.dtype):
+                raise damaged_metadata(file.path, f"the type of {spec.name!r} has changed")
             if spec.encoding == "scalar":
                 return _read_scalar(file.path, dataset, spec, verify)
             fetch = partial(fetch_unfilled, file, uuid, spec)
             return open_chunked(file, spec, list_chunks(file, dataset, spec), verify, fetch)
     except CorruptFileError as error:
-        return Unreadable(error.with_traceback(None))
+        return Unreadable(CorruptFileError(*error.args))  # its frames would keep the file open
 
 
 def _read_scalar(path: str, dataset: h5d.DatasetID, spec: ArraySpec, verify: bool) -> StoredArray:
