@@ -41,7 +41,7 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+nanobind_add_module(_native NOSTRIP NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE gpuarr_cpu)
 install(TARGETS _native LIBRARY DESTINATION gpuarr)

@@ -150,14 +150,15 @@ Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled) {
   u64 best_cost = whole.with_runs;
   if (!best_cost) return {best, false, 0};
 
-  // Fastest first. Bytes without runs code faster as one plane, so that wins a tie.
   PlaneCosts item_costs = {}, other_costs;
+  u64 lowest_cost = whole.best;
   const auto consider = [&](Coding coding, PlaneCosts& each) {
     const u64 cost = planes_cost(coding, sample.size, scratch, each);
-    const bool no_runs =
-        best.recipe == Recipe::runs && whole.best * 2 > u64(sample.size) * 8 * kBit;
-    if (clearly_cheaper(cost, best_cost) || (no_runs && cost <= best_cost))
-      best = coding, best_cost = cost;
+    lowest_cost = std::min(lowest_cost, cost);
+    if (planes_win(cost, best_cost, best.recipe == Recipe::runs, sample.size)) {
+      best = coding;
+      best_cost = cost;
+    }
   };
   consider({Recipe::planes, layout.item_bytes, false}, item_costs);
   if (layout.pixel_bytes != layout.item_bytes)
@@ -169,7 +170,7 @@ Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled) {
   const u64 matched =
       general_cost(data + layout.block_start(block), layout.block_filled(block, filled),
                    layout.item_bytes, whole.best, item_costs, scratch);
-  return {best, matched < best_cost - best_cost / 16, block};
+  return {best, matched < lowest_cost - lowest_cost / 12, block};
 }
 
 }  // namespace gpuarr

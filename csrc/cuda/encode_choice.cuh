@@ -16,7 +16,6 @@ struct ChoiceMemory {
   u32 counts[kSampleWindows][256];  // per warp: all bytes in the low half, literals in the high
   u32 plane_costs[kPlaneCandidates];
   u32 runs_cost;
-  u32 unshuffled_cost;
 };
 
 // Flat stretches cost nothing under any recipe, so a window slides on until it finds content.
@@ -116,7 +115,7 @@ __device__ inline void cost_candidates(const ChunkLayout& layout, u32 size, Choi
   u32* const counts = memory.counts[warp_index()];
   if (!warp_index()) {
     const StreamCosts whole = stream_costs({memory.sample, 1, size, false}, counts);
-    if (!lane_index()) memory.runs_cost = whole.with_runs, memory.unshuffled_cost = whole.best;
+    if (!lane_index()) memory.runs_cost = whole.with_runs;
     return;
   }
   for (u32 index = 0, turn = 0; index < kPlaneCandidates; index++) {
@@ -145,13 +144,10 @@ __device__ inline Coding choose_coding(const ChunkLayout& layout, const PaddedBy
 
   u32 best_cost = memory.runs_cost;
   if (!best_cost) return best;
-  // Bytes without runs code faster as planes, so those win a tie.
-  const bool few_runs = memory.unshuffled_cost * 2 > size * 8 * kBit;
   for (u32 index = 0; index < kPlaneCandidates; index++) {
     const Coding coding = plane_candidate(layout, index);
     const u32 cost = memory.plane_costs[index];
-    const bool wins_tie = few_runs && best.recipe == Recipe::runs && cost <= best_cost;
-    if (coding.element_bytes && (wins_tie || clearly_cheaper(cost, best_cost))) {
+    if (coding.element_bytes && planes_win(cost, best_cost, best.recipe == Recipe::runs, size)) {
       best = coding;
       best_cost = cost;
     }

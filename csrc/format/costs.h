@@ -38,9 +38,13 @@ GPUARR_SHARED constexpr bool looks_like_noise(u32 sum_of_squares) {
   return sum_of_squares - kProbeBytes < by_chance + by_chance / 5;
 }
 
-// A recipe that takes longer to run must save 1/64 over the best faster one.
-GPUARR_SHARED constexpr bool clearly_cheaper(u64 slower, u64 faster) {
-  return worth_coding(slower, faster);
+// Whether a planes candidate should replace the best coding so far, given their costs on a sample.
+// Candidates come fastest first, so each must earn the extra time that it takes.
+GPUARR_SHARED constexpr bool planes_win(u64 cost, u64 best_cost, bool best_is_runs,
+                                        u32 sample_bytes) {
+  if (!best_is_runs) return worth_coding(cost, best_cost);
+  const bool few_runs = 2 * best_cost > u64(sample_bytes) * 8 * kBit;  // then planes are faster too
+  return few_runs ? cost <= best_cost : cost < best_cost - best_cost / 12;
 }
 
 }  // namespace gpuarr

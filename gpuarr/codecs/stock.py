@@ -8,6 +8,8 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.errors import UnsupportedError
 
+_MOST_STREAMS = 16  # Blosc2 splits a block into no more
+
 
 @cache
 def library() -> Any:
@@ -36,6 +38,17 @@ def compress(
             nthreads=1,
         )
     )
+
+
+def zstd_size(block: np.ndarray, planes: int, level: int) -> int:
+    """About what `compress` would make of one block, without the cost of importing Blosc2."""
+    import zstandard
+
+    compressor = zstandard.ZstdCompressor(level=level)
+    streams = np.ascontiguousarray(block.reshape(-1, planes).T)
+    if planes > _MOST_STREAMS:
+        streams = streams.reshape(1, -1)
+    return sum(4 + len(compressor.compress(stream.data)) for stream in streams)
 
 
 def decompress_into(chunk: Any, out: Any) -> bool:

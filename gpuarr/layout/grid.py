@@ -70,7 +70,16 @@ class Grid:
         """Within a chunk."""
         return c_strides(self.chunks, self.item_bytes)
 
+    @cached_property
+    def _inner_box(self) -> Box | None:
+        """The box beyond axis 0, where all chunks share it. A shortcut for the common case."""
+        return (
+            tuple(slice(0, size) for size in self.shape[1:]) if self.index_strides[0] == 1 else None
+        )
+
     def origin(self, index: int) -> Shape:
+        if self._inner_box is not None:
+            return (index * self.chunks[0],) + (0,) * len(self._inner_box)
         axes = zip(self.index_strides, self.chunks, strict=True)
         origin = []
         for stride, extent in axes:
@@ -84,6 +93,9 @@ class Grid:
 
     def box(self, index: int) -> Box:
         """The part of the array that a chunk holds."""
+        if self._inner_box is not None:
+            first = index * self.chunks[0]
+            return (slice(first, min(first + self.chunks[0], self.shape[0])), *self._inner_box)
         axes = zip(self.origin(index), self.chunks, self.shape, strict=True)
         return tuple(slice(start, min(start + extent, size)) for start, extent, size in axes)
 
