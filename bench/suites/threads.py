@@ -1,29 +1,21 @@
 """Scaling: a second thread as measured, and 16 cores as the serial share allows."""
 
-import itertools
-import math
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import median
 
-import h5py
-import numpy as np
-
-from bench import machine, targets
+from bench import machine, serial_share, targets
 from bench.compare import compare
 from bench.contenders import ours
 from bench.memory import limit_seconds
 from bench.options import Options
 from bench.report import Report
 from bench.results import Result, Target
-from bench.sources import Source, staged
-from bench.timing import median_seconds
+from bench.sources import staged
 from bench.workloads import GENERATED
 
 GOAL = 1.7
 MANY_CORES = 16
-TINY_CHUNK = (1, 256)
 # Within this share of the memory limit, a run is held by memory more than by its cores.
 MEMORY_BOUND = 0.6
 
@@ -35,54 +27,26 @@ def run(options: Options, report: Report) -> None:
     options = replace(options, gpu=False)
     mib = options.mib or targets.STATED_MIB
     contenders = [ours(False, f"gpuarr-{n}", f"gpuarr, threads={n}", threads=n) for n in (1, 2)]
-    per_chunk = seconds_per_chunk(options.scratch, max(16, int(2 * mib)), options.repeats or 5)
     for name in options.arrays or GENERATED:
         with staged(name, mib, options.scratch) as source:
             probes = {f"limit-{n}": partial(limit_seconds, source.make, n) for n in (1, 2)}
             comparison = compare(source, contenders, options, report, repeats=5, probes=probes)
-            chunks = _default_chunk_count(source, options.scratch)
+            x, path = source.make(), options.scratch / "split.h5"
+            splits = [serial_share.measure(x, path) for _ in range(options.repeats or 5)]
         report.add_results(comparison.results)
         one, two = (comparison.of(each.name) for each in contenders)
         if one and two:
             limit_one, limit_two = (median(runs) for runs in comparison.probes.values())
             _judge_two_threads(report, one, two, limit_one, limit_two)
-            _judge_serial_share(report, one, chunks, per_chunk)
+            _judge_serial_share(
+                report, one, sorted(splits, key=lambda s: s.total)[len(splits) // 2]
+            )
     report.note(
-        "Serial time per chunk is what one more 1 KiB chunk adds to a one-thread save plus load, "
-        "all counted as holding the GIL or a lock. It leaves out locks held in proportion to a "
-        "chunk's size, such as the kernel's on a file being written. N cores can give at most "
-        "min(N, 1 / serial share); Amdahl's figure assumes that serial work overlaps nothing."
+        "Serial time is a one-thread save plus load, less its GIL-free native calls and its "
+        "pwrite calls. The writes are a second serial stage, which overlaps the first. N cores can "
+        "give at most min(N, 1 / the larger share); Amdahl's figure assumes that neither overlaps "
+        "anything. Memory bandwidth is left out."
     )
-
-
-def seconds_per_chunk(scratch: Path, count: int, repeats: int) -> float:
-    """The slope of round-trip time from `count` to three times as many tiny chunks."""
-    import gpuarr
-
-    # Noise, because a chunk of zeros may skip the work that is to be measured.
-    x = np.random.default_rng(0).standard_normal((3 * count, TINY_CHUNK[1]), np.float32)
-    paths = (scratch / f"chunks-{n}.h5" for n in itertools.count())
-
-    def round_trip(rows: int) -> None:
-        path = next(paths)
-        gpuarr.save(x[:rows], path, chunks=TINY_CHUNK, threads=1, progress=False)
-        gpuarr.load(path, device="cpu", threads=1, progress=False)
-
-    jobs = {"few": partial(round_trip, count), "many": partial(round_trip, 3 * count)}
-    seconds = median_seconds(jobs, repeats)
-    slope = (seconds["many"] - seconds["few"]) / (2 * count)
-    return slope if slope > 0 else seconds["many"] / (3 * count)  # Noise: take the upper bound.
-
-
-def _default_chunk_count(source: Source, scratch: Path) -> int:
-    import gpuarr
-
-    path = scratch / "default-chunks.h5"
-    gpuarr.save(source.make(), path, progress=False)
-    with h5py.File(path) as file:
-        shape, chunk = file["data"].shape, file["data"].chunks
-    path.unlink()
-    return math.prod(math.ceil(n / c) for n, c in zip(shape, chunk or shape, strict=True))
 
 
 def _judge_two_threads(
@@ -109,16 +73,17 @@ def _judge_two_threads(
     report.targets.append(Target(name, speedup, GOAL, as_stated=as_stated, waiver=waiver))
 
 
-def _judge_serial_share(report: Report, one: Result, chunks: int, per_chunk: float) -> None:
-    share = min(1.0, chunks * per_chunk / one.seconds)
+def _judge_serial_share(report: Report, one: Result, split: serial_share.Split) -> None:
+    share, writing = split.python / split.total, split.writing / split.total
     row = {
         "array": one.array,
-        "chunks": chunks,
-        "µs per chunk": one.seconds / chunks * 1e6,
-        "serial µs": per_chunk * 1e6,
+        "chunks": split.chunks,
+        "µs per chunk": split.total / split.chunks * 1e6,
+        "serial µs": split.python / split.chunks * 1e6,
         "serial %": 100 * share,
-        f"bound on {MANY_CORES} cores x": min(float(MANY_CORES), 1 / share),
-        "by Amdahl x": 1 / (share + (1 - share) / MANY_CORES),
+        "writing %": 100 * writing,
+        f"bound on {MANY_CORES} cores x": min(float(MANY_CORES), 1 / max(share, writing)),
+        "by Amdahl x": 1 / (share + writing + (1 - share - writing) / MANY_CORES),
     }
     report.add_row("Serial share of a one-thread save plus load", row)
     name = f"{one.array}: serial share, to keep {MANY_CORES} cores busy"
