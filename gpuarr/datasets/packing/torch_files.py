@@ -1,0 +1,138 @@
+"""Reading `.pt` files without ever running code from them.
+
+`torch.load(weights_only=True)` interprets the pickle in Python, which holds the GIL for longer than
+a fast drive needs to deliver the file. Plain tensors in plain containers are rebuilt here instead,
+as NumPy arrays, under a shorter list of permitted names. PyTorch gets every other file.
+"""
+
+import io
+import pickle
+import re
+import sys
+import zipfile
+from collections import OrderedDict
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpuarr.errors import CorruptFileError, UnsupportedError
+from gpuarr.layout.dtypes import extension_dtype
+
+_STORAGE_DTYPES = {
+    "BFloat16Storage": "bfloat16",
+    "BoolStorage": "bool",
+    "ByteStorage": "uint8",
+    "CharStorage": "int8",
+    "ComplexDoubleStorage": "complex128",
+    "ComplexFloatStorage": "complex64",
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "IntStorage": "int32",
+    "LongStorage": "int64",
+    "ShortStorage": "int16",
+}
+
+
+def read_torch(data: bytes) -> Any:
+    try:
+        return _read_plain(data)
+    except CorruptFileError:
+        raise
+    except Exception:  # a pickle can fail in any way, and PyTorch has the last word on it
+        return _read_with_torch(data)
+
+
+def _read_plain(data: bytes) -> Any:
+    archive = _Archive(data)
+    if sys.byteorder != "little" or archive.byte_order() != b"little" or archive.is_script():
+        raise ValueError("not a plain little-endian file")
+    return _Unpickler(archive).load()
+
+
+class _Archive:
+    def __init__(self, data: bytes) -> None:
+        self._zip = zipfile.ZipFile(io.BytesIO(data))
+        self._members = {info.filename.partition("/")[2]: info for info in self._zip.infolist()}
+
+    def byte_order(self) -> bytes:
+        return self.read("byteorder") if "byteorder" in self._members else b"little"
+
+    def is_script(self) -> bool:
+        return "constants.pkl" in self._members
+
+    def read(self, name: str) -> bytes:
+        member = self._members[name]
+        if member.file_size and not member.CRC:
+            raise ValueError("saved without checksums, which zipfile insists on")
+        try:
+            return self._zip.read(member)
+        except zipfile.BadZipFile as error:
+            raise CorruptFileError(f"it is damaged ({error})") from None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, archive: _Archive) -> None:
+        super().__init__(io.BytesIO(archive.read("data.pkl")), encoding="utf-8")
+        self._archive = archive
+        self._storages: dict[str, bytes] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes on what it is handed, so it gets nothing shared and mutable.
+        if module == "torch" and name in _STORAGE_DTYPES:
+            return _STORAGE_DTYPES[name]
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return partial(_rebuild_tensor)
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, requires_grad, hooks: tensor
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+
+    def persistent_load(self, reference: Any) -> tuple[str, bytes]:
+        _, dtype_name, key, _device, _count = reference
+        if key not in self._storages:
+            self._storages[key] = self._archive.read(f"data/{key}")
+        return dtype_name, self._storages[key]
+
+
+def _rebuild_tensor(
+    storage: tuple[str, bytes],
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    requires_grad: bool,
+    hooks: Any,
+    lazy_signs: Any = None,
+) -> np.ndarray:
+    name, data = storage
+    if lazy_signs or name not in _STORAGE_DTYPES.values() or type(data) is not bytes:
+        raise ValueError("not a plain tensor")
+    dtype = extension_dtype(name) if name == "bfloat16" else np.dtype(name)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    size = dtype.itemsize
+    # In Python's integers: NumPy's own check can overflow, and passes any empty buffer.
+    last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    if min((offset, *shape, *strides)) < 0 or (last + 1) * size > len(data):
+        raise CorruptFileError("it is damaged (a tensor lies outside its storage)")
+    return np.ndarray(shape, dtype, data, offset * size, [step * size for step in strides])
+
+
+def _read_with_torch(data: bytes) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UnsupportedError(
+            "it is damaged, or holds more than plain tensors and needs PyTorch installed"
+        ) from None
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except Exception as error:
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UnsupportedError(
+                f"it holds a {refused[1]}, which torch.load refuses with weights_only=True. Save "
+                "plain tensors, or permit the class with torch.serialization.add_safe_globals"
+            ) from error
+        raise CorruptFileError("it is cut short, damaged, or not from torch.save") from error

@@ -1,0 +1,35 @@
+"""Putting a finished file in the place of another, with the care that `files.replacing` takes."""
+
+import contextlib
+import errno
+import os
+
+from gpuarr import interrupts
+from gpuarr.formats.files import OpenFile, _claim, _copy_permissions, sync_folder
+
+
+def check_replaceable(path: str) -> None:
+    """Raise now what `move_into_place` would raise only after all the work."""
+    if not os.path.basename(path):
+        raise IsADirectoryError(errno.EISDIR, "the path needs a file name", path)
+    target = os.path.realpath(path)
+    if not os.path.isdir(os.path.dirname(target)):
+        raise FileNotFoundError(errno.ENOENT, "the folder for this file does not exist", path)
+    with _claim(target):
+        pass
+
+
+def move_into_place(finished: str, path: str) -> None:
+    """`finished` must be in the same folder as the file that `path` leads to."""
+    target = os.path.realpath(path)  # a symbolic link stays one
+    with (
+        interrupts.held(),
+        contextlib.closing(OpenFile.for_reading(finished)) as new,
+        _claim(target) as old,
+    ):
+        if old:
+            _copy_permissions(old, new.descriptor)
+            os.fsync(new.descriptor)
+        os.replace(finished, target)
+        if old:
+            sync_folder(os.path.dirname(target))
