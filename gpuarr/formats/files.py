@@ -212,6 +212,8 @@ def _copy_permissions(old: OpenFile, descriptor: int) -> None:
         with contextlib.suppress(OSError):
             os.fchown(descriptor, *owner)
     with contextlib.suppress(OSError, AttributeError):
+        os.removexattr(descriptor, _ACCESS_LIST)  # any that the folder handed down
+    with contextlib.suppress(OSError, AttributeError):
         os.setxattr(descriptor, _ACCESS_LIST, os.getxattr(old.descriptor, _ACCESS_LIST))
     with contextlib.suppress(OSError):
         os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
@@ -263,7 +265,7 @@ class Replacement:
         mode = 0o600 if old else 0o666
         unnamed = _create_unnamed(folder, mode)
         descriptor = _create_named(self.temporary, mode, path) if unnamed is None else unnamed
-        self._named = unnamed is None
+        self._named, self._process = unnamed is None, os.getpid()
         self.file = (FlushedFile if self.sync else OpenFile)(path, descriptor)
         if old:
             _copy_permissions(old, descriptor)
@@ -278,7 +280,8 @@ class Replacement:
 
     def discard(self) -> None:
         try:
-            _remove_if_present(self.temporary)
+            if os.getpid() == self._process:  # a forked child leaves it to its parent
+                _remove_if_present(self.temporary)
         finally:
             self.file.close()
 
@@ -295,6 +298,7 @@ def replacing(path: str, sync: bool | None) -> Iterator[OpenFile]:
         new.give_name()
         new.file.close()  # a network file system may report a failed write only here
         with _claim(target):
+            interrupts.check()
             os.replace(new.temporary, target)
         if new.sync:
             sync_folder(os.path.dirname(target))

@@ -4,12 +4,14 @@ That keeps its locks out of the way, pins it to the file that we opened, and spa
 writes, which can crash it.
 """
 
+import copy
 import os
 from typing import Any
 
 import h5py
 import hdf5plugin  # noqa: F401  (registers the Blosc2 filter)
 
+from gpuarr.errors import GpuarrError
 from gpuarr.formats.files import Storage
 
 # The oldest layout whose metadata has checksums.
@@ -22,6 +24,7 @@ class Bridge:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._position = 0
+        self._process = os.getpid()
         self._failure: BaseException | None = None
 
     def open(self, mode: str) -> h5py.File:
@@ -29,7 +32,7 @@ class Bridge:
 
     def check(self) -> None:
         if self._failure is not None:
-            raise self._failure
+            raise copy.copy(self._failure)  # kept here, its traceback would hold every buffer
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (self._storage.size() if whence == os.SEEK_END else 0)
@@ -62,6 +65,9 @@ class Bridge:
         pass
 
     def _guard(self, change: Any, *arguments: Any) -> None:
+        if os.getpid() != self._process:
+            # On its way out, a child would flush stale metadata over what its parent wrote.
+            self._failure = GpuarrError("a forked process cannot write to its parent's open file")
         if self._failure is None:
             try:
                 change(*arguments)
