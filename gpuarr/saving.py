@@ -79,7 +79,7 @@ def save(
     path = as_path(path)
     builder_type, settings = builder_for(path), Settings.parse(engine, threads)
     compression = Compression.parse(codec, level, keep_bits)
-    lone = not isinstance(x, Mapping)
+    lone = not intake.is_mapping(x)
     if not lone and not builder_type.holds_mappings:
         raise ValueError(f"{path}: a .b2nd file holds one array. Save a mapping as .h5.")
     sources = {LONE_NAME: intake.readable(x)} if lone else _take_mapping(x)
@@ -100,7 +100,7 @@ def _take_mapping(arrays: Mapping[str, Any]) -> dict[str, intake.Memory]:
     check_array_names(arrays)
     sources = {}
     for name, value in arrays.items():
-        if isinstance(value, Mapping):
+        if intake.is_mapping(value):
             raise TypeError(f'{name!r} is a nested mapping: flatten it to names like "{name}/part"')
         try:
             sources[name] = intake.readable(value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,13 +34,25 @@ def _is_a(value: object, qualified_name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _refuse_unless_plain(value: object) -> None:
+    for kind, way_out in _WAYS_OUT.items():
+        if _is_a(value, kind):
+            raise TypeError(f"a {type(value).__name__} is not a plain array: {way_out}")
+    if isinstance(value, list | tuple):  # NumPy would stack masked arrays without their masks
+        for item in {type(item): item for item in value}.values():
+            _refuse_unless_plain(item)
+
+
+def is_mapping(value: object) -> bool:
+    """Whether it maps names to arrays. SciPy's dictionary-of-keys matrix is a dict too."""
+    return isinstance(value, Mapping) and not any(_is_a(value, kind) for kind in _WAYS_OUT)
+
+
 def readable(value: Any) -> Memory:
     """The memory of an array to save."""
     if type(value) is np.ndarray:
         return _from_numpy(value)
-    for kind, way_out in _WAYS_OUT.items():
-        if _is_a(value, kind):
-            raise TypeError(f"a {type(value).__name__} is not a plain array: {way_out}")
+    _refuse_unless_plain(value)
     if _is_a(value, "torch.Tensor"):
         return _from_torch(value.resolve_conj().resolve_neg())
     if _is_a(value, "jax.Array"):
@@ -68,6 +81,8 @@ def writable(value: Any) -> Memory:
         if value.is_conj() or value.is_neg():
             raise ValueError("out= is a conjugate or negative view: pass a plain tensor")
         memory = _from_torch(value)
+        if not value.is_inference():  # lets autograd refuse gradients that needed the old values
+            sys.modules["torch"].autograd.graph.increment_version(value)
     elif not _is_a(value, "jax.Array") and not _is_a(value, "numpy.ma.MaskedArray"):
         memory = _from_protocols(value, writing=True)
     if memory is None:
