@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +18,10 @@ from gpuarr.layout.sizes import format_bytes
 
 class DeviceMemoryError(DeviceError, MemoryError):
     pass
+
+
+class Worker(threading.Thread):
+    """A thread of our own, which has no earlier GPU to go back to."""
 
 
 @cache
@@ -73,6 +78,9 @@ def on_device(index: int) -> Iterator[Any]:
     """Make a GPU current in this thread, and report CUDA's failures as DeviceError."""
     cupy = require_cupy()
     try:
+        if isinstance(threading.current_thread(), Worker):
+            # Going back to GPU 0 would create a context there, of hundreds of megabytes.
+            cupy.cuda.Device(index).use()
         with cupy.cuda.Device(index):
             yield cupy
     except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:

@@ -1,5 +1,6 @@
 """Moving slabs between a GPU and a ring of pinned host buffers, on a stream of our own."""
 
+import contextlib
 import math
 import threading
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpuarr import interrupts
 from gpuarr.devices import cuda
 from gpuarr.devices.cuda import DeviceArray
 from gpuarr.devices.packing import Axis, Packing, plan_packing
@@ -38,13 +40,17 @@ class Transfer:
             self._max_pitch = cupy.cuda.runtime.deviceGetAttribute(
                 cupy.cuda.runtime.cudaDevAttrMaxPitch, self._array.device
             )
+            self._callers_stream = cupy.cuda.get_current_stream()
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._wait_for_caller()
+        # Ctrl-C must not skip the last wait: a late copy would land in memory that was freed.
+        self._holding = contextlib.ExitStack()
+        self._holding.enter_context(interrupts.held())
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            with cuda.on_device(self._array.device):
+            with self._holding, cuda.on_device(self._array.device):
                 self._drain()
         finally:
             # The buffers go back to CuPy's pool, which keeps them pinned for the next transfer.
@@ -82,6 +88,9 @@ class Transfer:
 
     def _wait_for_upload(self, event: Any) -> None:
         event.synchronize()
+
+    def _wait_for_pool(self) -> None:
+        self._stream.wait_event(self._callers_stream.record(cuda.new_event()))
 
     def _drain(self) -> None:
         self._stream.synchronize()
@@ -124,7 +133,10 @@ class Transfer:
         with self._stream:
             try:
                 if self._packed is None:
-                    self._packed = cupy.empty(self._slab_bytes, np.uint8)
+                    # CuPy's pool reuses memory only on the stream that took it, and ours ends.
+                    with self._callers_stream:
+                        self._packed = cupy.empty(self._slab_bytes, np.uint8)
+                    self._wait_for_pool()
                 scattered, dense = word_views(packing, self._array, self._packed)
                 if upload:
                     self._copy(dense.data.ptr, host, packing.size, None, upload)

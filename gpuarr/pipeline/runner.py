@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from gpuarr import interrupts
+from gpuarr.devices.cuda import Worker
 
 Result = TypeVar("Result")
 
@@ -28,7 +29,7 @@ def run_in_order(
     with interrupts.held():
         try:
             for _ in range(workers - 1):
-                thread = threading.Thread(target=run.work, name="gpuarr")
+                thread = Worker(target=run.work, name="gpuarr")
                 try:
                     thread.start()
                 except RuntimeError:  # no more threads, or the interpreter is shutting down
