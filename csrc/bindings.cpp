@@ -208,6 +208,18 @@ u32 checksum(u32 (*function)(const u8*, size_t), nb::handle source) {
   return function(data.data(), data.size());
 }
 
+// As HDF5's shuffle filter has it: bytes beyond the last whole element stay where they are.
+void unshuffle(nb::handle source, u32 element_bytes, nb::handle target) {
+  const Bytes data(source), out(target, PyBUF_WRITABLE);
+  require(element_bytes && out.size() == data.size() && !(data.size() >> 31), "bad sizes");
+  nb::gil_scoped_release released;
+  const size_t count = data.size() / element_bytes, whole = count * element_bytes;
+  std::vector<const u8*> planes(count ? element_bytes : 0);
+  for (size_t p = 0; p < planes.size(); p++) planes[p] = data.data() + p * count;
+  if (count) kernels().unshuffle(planes.data(), u32(count), element_bytes, false, out.data());
+  for (size_t i = whole; i < data.size(); i++) out.data()[i] = data.data()[i];
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -216,6 +228,7 @@ NB_MODULE(_native, m) {
   bind_encoding(m);
   m.def("crc32c", [](nb::handle data) { return checksum(kernels().crc32c, data); });
   m.def("fletcher32", [](nb::handle data) { return checksum(kernels().fletcher32, data); });
+  m.def("unshuffle", &unshuffle);
   m.def("position_key",
         [](u32 salt, u64 chunk, u32 block) { return position_key(salt, chunk, block); });
   m.def("available_kernels", &available_kernels);

@@ -45,13 +45,13 @@ class File(Mapping[str, "Array"]):
     def __init__(self, path: str, placement: Placement, verify: bool, settings: Settings) -> None:
         self.path = path
         self._placement, self._verify, self._settings = placement, verify, settings
-        self._absolute_path = os.path.abspath(path)
+        self._absolute_path = os.path.realpath(path)
         stored = open_stored(path, verify)
         self._stored: StoredFile | None = stored
         self._identity = stored.uuid or _stamp(path)
         self._shapes = {
             name: array.shape
-            for name, array in stored.arrays.items()
+            for name, array in stored.all_arrays().items()
             if not isinstance(array, Unreadable)
         }
 
@@ -74,13 +74,13 @@ class File(Mapping[str, "Array"]):
         return RaggedArray(self, name) if ragged else Array(self, name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._open().arrays
+        return name in self._open().all_arrays()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._open().arrays))
+        return iter(list(self._open().all_arrays()))
 
     def __len__(self) -> int:
-        return len(self._open().arrays)
+        return len(self._open().all_arrays())
 
     def __eq__(self, other: object) -> bool:
         return self is other

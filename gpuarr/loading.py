@@ -10,12 +10,12 @@ import numpy as np
 
 from gpuarr.devices import host
 from gpuarr.devices.placement import Placement
-from gpuarr.errors import CorruptFileError
+from gpuarr.errors import CorruptFileError, GpuarrError
 from gpuarr.formats.files import as_path
 from gpuarr.formats.opening import open_stored
 from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.sharded.reading import BadShardError, ShardedArray
-from gpuarr.formats.stored import StoredArray
+from gpuarr.formats.stored import StoredArray, StoredFile
 from gpuarr.layout.indexing import parse_index
 from gpuarr.pipeline.ragged import find_damaged_rows, place_rows, read_rows
 from gpuarr.pipeline.read import find_damage
@@ -59,7 +59,7 @@ def load(
     settings = Settings.parse(engine, threads)
     placement = Placement.parse(device, framework) if out is None else Placement.beside_out(device)
     with contextlib.closing(open_stored(as_path(path), verify)) as file:
-        arrays = {key: file.get(key) for key in (file.arrays if name is None else [name])}
+        arrays = _get_all(file) if name is None else {name: file.get(name)}
         as_dict = name is None and not file.lone
         with Meter(progress, sum(map(_raw_bytes, arrays.values())), "loading") as meter:
             if out is not None:
@@ -113,6 +113,15 @@ def verify(
             f"{file.path} is damaged in {'; '.join(findings)}. gpuarr.open can still read the "
             "rest. If another program rewrote them on purpose, read the file with verify=False."
         )
+
+
+def _get_all(file: StoredFile) -> dict[str, StoredArray | StoredRagged]:
+    try:
+        return {name: file.get(name) for name in file.arrays}
+    except GpuarrError as error:
+        if len(file.arrays) > 1:
+            error.args = (f"{str(error).rstrip('.')}. Its other arrays can be read with name=.",)
+        raise
 
 
 def _check_shards(

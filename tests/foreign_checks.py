@@ -44,3 +44,10 @@ def assert_reads(path, expected, name=None, **options):
         array = file[name or next(iter(file))]
         for key in random_keys(expected.shape):
             assert_identical(array[(*key, ...)], expected[(*key, ...)])
+
+
+def assert_same_objects(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, np.dtype(object))
+    for ours, theirs in zip(found.flat, expected.flat, strict=True):
+        assert type(ours) is type(theirs)
+        assert_identical(ours, theirs)

@@ -35,9 +35,9 @@ def saved(folder, kind, x):
     path = folder / "file"
     with open(path, "wb") as file:
         if kind == "deflated" and x.nbytes > 1 << 20:  # NumPy's level is slow
-            with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-                with archive.open("x.npy", "w", force_zip64=True) as member:
-                    np.save(member, x)
+            archive = zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+            with archive, archive.open("x.npy", "w", force_zip64=True) as member:
+                np.save(member, x)
         else:
             SAVERS[kind](file, x)
     return path

@@ -2,7 +2,8 @@
 
 import collections
 import os
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.codecs import deflate, stock
 from gpuarr.codecs.spec import ArraySpec
+from gpuarr.errors import CorruptFileError
 from gpuarr.formats.files import OpenFile
 from gpuarr.formats.frames import Hdf5Framing
 from gpuarr.formats.manifest import needs_upgrade
@@ -31,9 +33,23 @@ class ChunkIndex:
 
 
 class CheckedArray(StoredArray):
+    # Only under verify=False: the array as a stock reader sees it, for chunks that one rewrote.
+    stand_in: Callable[[], StoredArray] | None = None
+
     def __init__(self, file: OpenFile, spec: ArraySpec, index: ChunkIndex, verify: bool) -> None:
         super().__init__(file.path, spec.name, spec.shape, spec.dtype, spec.chunks)
         self.file, self.spec, self.index, self.verify = file, spec, index, verify
+
+    @abstractmethod
+    def read_as_saved(self, selection: Selection, out: np.ndarray, zeroed: bool) -> None: ...
+
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        try:
+            self.read_as_saved(selection, out, zeroed)
+        except CorruptFileError:
+            if self.stand_in is None:
+                raise
+            self.stand_in().read(selection, out)
 
     def verify_chunk(self, index: int) -> None:
         super().verify_chunk(index)
@@ -79,11 +95,14 @@ class Blosc2Array(CheckedArray):
             spec.layout, spec.salt, file.descriptor, self.addresses, verify
         )
 
-    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
-        if not self.grid.linear and (pieces := Pieces(selection, self.grid.chunks)).chunk_count > 1:
+    def read_as_saved(self, selection: Selection, out: np.ndarray, zeroed: bool) -> None:
+        widened = widen(self.grid, selection)
+        # Widening across chunks could take in one that is not wanted, and may be damaged.
+        by_chunk = widened or not self.grid.linear
+        if by_chunk and (pieces := Pieces(selection, self.grid.chunks)).chunk_count > 1:
             for part, box in pieces.cut(1):
                 self.read(part, out[box], zeroed)
-        elif widened := widen(self.grid, selection):
+        elif widened:
             wider, wanted = widened
             block = np.empty(selection_shape(wider), out.dtype)
             self.read(wider, block)
@@ -119,6 +138,9 @@ class Blosc2Array(CheckedArray):
 
 
 class DeflateArray(CheckedArray, WholeChunkArray):
+    def read_as_saved(self, selection: Selection, out: np.ndarray, zeroed: bool) -> None:
+        WholeChunkArray.read(self, selection, out)
+
     def decode_chunk(self, index: int) -> np.ndarray:
         assert self.index.framing is not None
         with self.naming_damage():

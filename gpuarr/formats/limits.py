@@ -16,6 +16,7 @@ MAX_UNSTORED_CHUNKS = 1 << 24
 MAX_NPY_HEADER_BYTES = 1 << 20
 MAX_SAFETENSORS_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_FRAME_METADATA_BYTES = 256 << 20
+MAX_FRAME_ATTRS_BYTES = 64 << 20  # once decompressed
 MAX_LINK_HOPS = 16
 # Deflate cannot expand more than this, so a larger claim is damage.
 MAX_DEFLATE_RATIO = 1032

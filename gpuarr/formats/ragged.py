@@ -68,9 +68,13 @@ class StoredRagged:
             return out
         spans = np.stack([starts, lengths, np.cumsum(lengths) - lengths], axis=1)[lengths > 0]
         if isinstance(values, Blosc2Array) and values.grid.chunks[1:] == values.shape[1:]:
-            values.read_ranges(spans * self.step_bytes, as_bytes(out))
-        else:
-            self._read_by_chunk(spans, out.view(bits_dtype(out.dtype)))
+            try:
+                values.read_ranges(spans * self.step_bytes, as_bytes(out))
+                return out
+            except CorruptFileError:
+                if values.stand_in is None:
+                    raise
+        self._read_by_chunk(spans, out.view(bits_dtype(out.dtype)))
         return out
 
     def split(self, joined: Any, lengths: np.ndarray) -> list[Any]:

@@ -53,7 +53,7 @@ class StoredArray(ABC):
         """Fill `out` with a non-empty selection on `grid.shape`, in the calling thread.
 
         `out` has the selection's shape, `bits_dtype(dtype)` and any strides. `zeroed` promises
-        that it is all zero.
+        that it is all zero. A dtype that holds objects has no bits, so `out` has that dtype.
         """
 
     @property
@@ -124,13 +124,19 @@ class StoredFile:
     attrs: dict[str, Any] = field(default_factory=dict)
     uuid: str | None = None  # None for another program's file
     close: Callable[[], object] = lambda: None  # not while another thread reads
+    # Datasets that another program added to a gpuarr file. They are read only by name.
+    added: dict[str, StoredArray | Unreadable] = field(default_factory=dict)
+
+    def all_arrays(self) -> dict[str, "StoredArray | StoredRagged | Unreadable"]:
+        return {**self.arrays, **self.added} if self.added else self.arrays
 
     def get(self, name: str) -> "StoredArray | StoredRagged":
-        if name not in self.arrays:
-            names = ", ".join(map(repr, list(self.arrays)[:20])) or "no arrays"
-            more = f" and {len(self.arrays) - 20} more" if len(self.arrays) > 20 else ""
+        array = self.arrays.get(name) or self.added.get(name)
+        if array is None:
+            known = list(self.all_arrays())
+            names = ", ".join(map(repr, known[:20])) or "no arrays"
+            more = f" and {len(known) - 20} more" if len(known) > 20 else ""
             raise KeyError(f"{self.path} has no array named {name!r}. It holds {names}{more}.")
-        array = self.arrays[name]
         if isinstance(array, Unreadable):
             raise type(array.error)(*array.error.args) from array.error.__cause__
         return array

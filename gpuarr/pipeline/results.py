@@ -24,6 +24,8 @@ def read_new(
     advance: Callable[[int], None] = lambda count: None,
 ) -> Any:
     """`placement` must be one that `for_dtype` returned."""
+    if array.dtype.hasobject:
+        return _read_objects(array, index, advance)
     values, memory = placement.allocate(index.shape, array.dtype)
     _fill(array, index, memory, settings, advance)
     return placement.finish(values, array.dtype)
@@ -50,6 +52,17 @@ def read_into(
         raise ValueError(f"out= is on {place}, but device= names another place: drop device=")
     _fill(array, index, memory, settings, advance)
     return out
+
+
+def _read_objects(array: StoredArray, index: Index, advance: Callable[[int], None]) -> Any:
+    """Strings and sequences of any length, which have no bits to copy and stay on the host."""
+    selection = index.selection or everything((1,))
+    block = host.allocate(selection_shape(selection), array.dtype)
+    if block.size:
+        array.prepare(selection)
+        array.read(selection, block)
+    advance(block.nbytes)
+    return block.reshape(selection_shape(index.selection))[index.rest]
 
 
 def _fill(

@@ -11,14 +11,14 @@ from gpuarr import _native
 from gpuarr.codecs import stock
 from gpuarr.codecs.spec import ArraySpec
 from gpuarr.errors import CorruptFileError
-from gpuarr.formats import frames
+from gpuarr.formats import frames, limits
 from gpuarr.formats.b2nd.writing import CHANGING_HEADER_BYTES, OWNER_LAYER, build_header
 from gpuarr.formats.checked import Blosc2Array, ChunkIndex
 from gpuarr.formats.files import OpenFile
+from gpuarr.formats.foreign import stock_edits
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata
 from gpuarr.formats.stored import StoredFile
 
-_MAX_METADATA_BYTES = 256 << 20
 _TRAILER_END_BYTES = 23
 # Stock Blosc2 rewrites the thread counts when it adds an attribute.
 _THREAD_FIELDS = slice(62, 68)
@@ -35,7 +35,10 @@ class Frame:
 
 def read_frame(file: OpenFile) -> Frame:
     def read(offset: int, size: int) -> bytes:
-        if not 0 <= offset <= offset + size <= file.size() or size > _MAX_METADATA_BYTES:
+        if (
+            not 0 <= offset <= offset + size <= file.size()
+            or size > limits.MAX_FRAME_METADATA_BYTES
+        ):
             raise ValueError("it is cut short, or a size in it is wrong")
         return file.read_at(offset, size)
 
@@ -53,16 +56,16 @@ def read_frame(file: OpenFile) -> Frame:
     return Frame(header, frame_bytes, chunks_bytes, *layers)
 
 
-def unpack_chunk(chunk: object) -> bytes | None:
+def unpack_chunk(chunk: object, most_bytes: int = limits.MAX_FRAME_ATTRS_BYTES) -> bytes | None:
     """The contents of a small Blosc2 chunk, or None if it is invalid."""
     if not isinstance(chunk, bytes) or len(chunk) < frames.CHUNK_HEADER_BYTES:
         return None
     if chunk[2] & 2:
         return chunk[frames.CHUNK_HEADER_BYTES :]
     size = int.from_bytes(chunk[4:8], "little")
-    if size > _MAX_METADATA_BYTES:
+    if size > most_bytes:
         return None
-    contents = bytearray(size)
+    contents = np.zeros(size, np.uint8)  # takes no memory until it is written
     return bytes(contents) if stock.decompress_into(chunk, contents) else None
 
 
@@ -122,6 +125,8 @@ def _open_own(file: OpenFile, verify: bool) -> StoredFile | None:
         return None
     (spec,) = manifest.arrays
     array = open_array(file, spec, read_offsets(file, frame, manifest), len(frame.header), verify)
+    if not verify:
+        stock_edits.tolerate_in_b2nd(file, array)
     return StoredFile(
         file.path, "b2nd", {spec.name: array}, True, manifest.attrs, manifest.uuid, file.close
     )

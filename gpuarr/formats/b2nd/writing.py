@@ -26,7 +26,7 @@ _MAX_LAYER_NAME_BYTES = 31
 _MAX_MIRRORED = 1000
 
 
-def _dtype_text(dtype: np.dtype) -> str:
+def dtype_text(dtype: np.dtype) -> str:
     if is_extension(dtype):
         return str([(dtype.name, bits_dtype(dtype).str)])
     plain = replace_leaves(dtype, lambda leaf: bits_dtype(leaf) if is_extension(leaf) else leaf)
@@ -36,7 +36,7 @@ def _dtype_text(dtype: np.dtype) -> str:
 def build_header(spec: ArraySpec, chunks_bytes: int = 0, frame_bytes: int = 0) -> bytearray:
     """Its length does not depend on the sizes."""
     layers = {
-        "b2nd": frames.array_layer(spec.shape, spec.chunks, spec.blocks, _dtype_text(spec.dtype)),
+        "b2nd": frames.array_layer(spec.shape, spec.chunks, spec.blocks, dtype_text(spec.dtype)),
         OWNER_LAYER: msgpack.packb(FORMAT_VERSION),
     }
     header = frames.header(spec, layers, has_attrs=True)

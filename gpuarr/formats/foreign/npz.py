@@ -15,8 +15,6 @@ from gpuarr.formats.stored import StoredFile
 from gpuarr.layout.grid import Shape
 from gpuarr.layout.selection import Selection, selection_shape
 
-MAGICS = (b"PK\3\4", b"PK\5\6")  # a first member, or an empty archive's end
-
 
 def open_npz(file: OpenFile, verify: bool) -> StoredFile:
     members = _list_members(file)

@@ -1,0 +1,256 @@
+"""The ways to read a dataset: straight from the file where that is safe, and else through h5py."""
+
+import io
+import math
+import os
+from functools import cache, partial
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5d, h5s, h5t
+
+from gpuarr.errors import CorruptFileError, UnsupportedError
+from gpuarr.formats import limits
+from gpuarr.formats.foreign.flat import FlatArray, plan_unit
+from gpuarr.formats.foreign.hdf5 import filters, values, virtual
+from gpuarr.formats.foreign.hdf5.source import Path, Source, as_link
+from gpuarr.formats.hdf5.datatypes import hdf5_type
+from gpuarr.formats.stored import StoredArray, WholeChunkArray
+from gpuarr.layout.dtypes import bits_dtype, replace_leaves
+from gpuarr.layout.grid import Box, Shape, box_shape
+from gpuarr.layout.selection import Selection, from_box, take
+
+
+def open_dataset(
+    source: Source, path: Path, name: str, saved_dtype: np.dtype | None = None
+) -> StoredArray:
+    """`saved_dtype` is what gpuarr's manifest says, and counts only if the type still matches."""
+    with source.guard(repr(name)):
+        dataset = LibraryArray(source, path, name, saved_dtype)
+        handle = dataset.handle
+        if not (dataset.as_stored and math.prod(dataset.shape)) or dataset.needs_other_files:
+            return dataset
+        if dataset.chunks and filters.can_undo(dataset.filters) and _lists_chunks_right(handle):
+            return FilteredArray(dataset)
+        whole = math.prod(dataset.shape) * dataset.dtype.itemsize
+        if dataset.layout == h5d.CONTIGUOUS and handle.get_storage_size() == whole:
+            return ContiguousArray(dataset)
+        return dataset
+
+
+class LibraryArray(StoredArray):
+    """Read by h5py, one thread at a time."""
+
+    def __init__(self, source: Source, path: Path, name: str, saved_dtype: np.dtype | None) -> None:
+        self.source, self._link = source, as_link(path)
+        self.handle = handle = h5d.open(source.hdf5.id, self._link)
+        options, stored_type = handle.get_create_plist(), handle.get_type()
+        self.layout = options.get_layout()
+        self.filters = [
+            filters.Filter(*options.get_filter(n)) for n in range(options.get_nfilters())
+        ]
+        self.needs_other_files = self.layout == h5d.VIRTUAL or options.get_external_count() > 0
+        self._by_name: h5d.DatasetID | None = None
+        self._source_stamps: dict[str, tuple[int, int] | None] = {}
+        if self.layout == h5d.VIRTUAL:
+            handle = self._handle_by_name()  # even its shape can depend on its sources
+
+        if saved_dtype is not None and stored_type == hdf5_type(saved_dtype):
+            self._item, self.as_stored = saved_dtype, True
+            dtype = saved_dtype
+        else:
+            self._item = _numpy_dtype(handle, source.path, name)
+            plain = not self._item.hasobject and self._item.subdtype is None
+            self.as_stored = plain and stored_type == h5t.py_create(self._item, logical=True)
+            dtype = replace_leaves(self._item.base, lambda leaf: np.dtype(leaf.str))
+        self._memory_type = stored_type if self.as_stored else h5t.py_create(self._item)
+
+        extents = (0,) if handle.shape is None else handle.shape  # None: it has no values at all
+        self._rank = len(extents)
+        shape = extents + self._item.shape
+        limits.check_array(source.path, name, shape, dtype.itemsize)
+        chunks = None
+        if self.layout == h5d.CHUNKED:
+            chunks = options.get_chunk() + self._item.shape
+            limits.check_chunks(
+                source.path, name, shape, chunks, dtype.itemsize, source.file.size()
+            )
+        unit = plan_unit(extents, self._item.itemsize) + self._item.shape
+        super().__init__(source.path, name, shape, dtype, chunks, unit)
+
+    @property
+    def sequential(self) -> bool:
+        return True
+
+    def prepare(self, selection: Selection) -> None:
+        if any(_stamp(path) != stamp for path, stamp in self._source_stamps.items()):
+            self._by_name = None  # so that the sources are checked again
+
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        # HDF5 is slow at anything but boxes, so read the one around each piece.
+        dense = all(isinstance(on, range) and on.step == 1 for on in selection)
+        for part, box in self.cut(selection, self.grid.count if dense else 1):
+            around = tuple(slice(int(on[0]), int(on[-1]) + 1) for on in part[: self._rank])
+            origin = tuple(side.start for side in around) + (0,) * (len(part) - self._rank)
+            out[box] = take(self.read_box(around), origin, part)
+
+    def read_box(self, box: Box) -> np.ndarray:
+        """`box` is on the dataset's own axes, without those of an array type."""
+        shape = box_shape(box)
+        block = np.zeros(shape or (1,) * (not self._item.shape), self._item)
+        try:
+            with self.source.guard(repr(self.name)):
+                handle = self._handle_by_name() if self.needs_other_files else self.handle
+                wanted, memory = h5s.ALL, h5s.ALL
+                if box:
+                    wanted, memory = handle.get_space(), h5s.create_simple(shape)
+                    wanted.select_hyperslab(tuple(side.start for side in box), shape)
+                handle.read(memory, wanted, block, self._memory_type)
+                if self.dtype.hasobject:
+                    values.settle_objects(self.source, block)
+                    return block
+        except CorruptFileError:
+            self._check_filters()
+            raise
+        return block.view(bits_dtype(self.dtype))
+
+    def verify_chunk(self, index: int) -> None:
+        self.read_box(self.grid.box(index)[: self._rank])
+
+    def details(self) -> dict[str, Any]:
+        with self.source.guard(repr(self.name)):
+            return {
+                "codec": "+".join(map(str, self.filters)) or "none",
+                "stored_bytes": self.handle.get_storage_size(),
+                "attrs": values.read_attrs(self.source, h5py.HLObject(self.handle)),
+            }
+
+    def _handle_by_name(self) -> h5d.DatasetID:
+        if (handle := self._by_name) is None:
+            dataset = self.source.by_name()[self._link]
+            if self.layout == h5d.VIRTUAL:
+                self._source_stamps = {at: _stamp(at) for at in virtual.check_sources(dataset)}
+            handle = self._by_name = dataset.id
+        return handle
+
+    def _check_filters(self) -> None:
+        for each in self.filters:
+            if not h5py.h5z.filter_avail(each.id):
+                raise UnsupportedError(
+                    f"{self.name!r} in {self.path} needs the HDF5 filter {str(each)!r} "
+                    f"(number {each.id}), which is not installed: install its plug-in, and name "
+                    "its folder in HDF5_PLUGIN_PATH"
+                ) from None
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _numpy_dtype(handle: h5d.DatasetID, path: str, name: str) -> np.dtype:
+    try:
+        return np.dtype(handle.dtype)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"{name!r} in {path} has a type that NumPy lacks ({error}): convert it with the "
+            "program that wrote it"
+        ) from None
+
+
+def _lists_chunks_right(handle: h5d.DatasetID) -> bool:
+    """HDF5 can give wrong coordinates when the only unlimited axis is not the first."""
+    unlimited = [size == h5s.UNLIMITED for size in handle.get_space().get_simple_extent_dims(True)]
+    return unlimited[0] or sum(unlimited) != 1
+
+
+class ContiguousArray(FlatArray):
+    def __init__(self, dataset: LibraryArray) -> None:
+        file, self._dataset = dataset.source.file, dataset
+        super().__init__(
+            file, dataset.name, dataset.shape, dataset.dtype, dataset.handle.get_offset()
+        )
+        self.check_within(file.size())
+
+    def details(self) -> dict[str, Any]:
+        return self._dataset.details()
+
+
+class FilteredArray(WholeChunkArray):
+    """h5py lists the chunks at the first read. They are then decoded without it or its lock."""
+
+    def __init__(self, dataset: LibraryArray) -> None:
+        super().__init__(dataset.path, dataset.name, dataset.shape, dataset.dtype, dataset.chunks)
+        self._dataset, self._file = dataset, dataset.source.file
+        self._file_bytes = self._file.size()
+        self._undo = partial(
+            filters.undo, grid=self.grid, bits=bits_dtype(self.dtype), verify=dataset.source.verify
+        )
+        self._places: dict[int, tuple[int, int, int]] | None = None
+        self._fill: np.ndarray | None = None
+
+    def prepare(self, selection: Selection) -> None:
+        self._list_chunks()
+
+    def decode_chunk(self, index: int) -> np.ndarray:
+        place = self._list_chunks().get(index)
+        if place is None:
+            return self._fill_chunk(index)
+        offset, size, skipped = place
+        if offset + size > self._file_bytes:
+            raise self.damage(index, "the chunk lies outside the file")
+        if size == self.grid.chunk_bytes and self._may_be_unfiltered(index):
+            return self._dataset.read_box(self.grid.box(index))
+        try:
+            return self._undo(self._dataset.filters, skipped, self._file.read_at(offset, size))
+        except ValueError as error:
+            raise self.damage(index, str(error)) from None
+
+    def details(self) -> dict[str, Any]:
+        return self._dataset.details()
+
+    def _may_be_unfiltered(self, index: int) -> bool:
+        """A writer can exempt chunks at the edge from all filters, and h5py does not tell."""
+        return bool(self._dataset.filters) and box_shape(self.grid.box(index)) != self.grid.chunks
+
+    def _fill_chunk(self, index: int) -> np.ndarray:
+        if self._fill is None:  # HDF5 knows best when a fill value applies
+            corner = tuple(slice(at, at + 1) for at in self.grid.origin(index))
+            self._fill = np.broadcast_to(self._dataset.read_box(corner), self.grid.chunks)
+        return self._fill
+
+    def _list_chunks(self) -> dict[int, tuple[int, int, int]]:
+        if self._places is None:
+            found: list[Any] = []
+            source, grid = self._dataset.source, self.grid
+            with source.guard(f"the chunk index of {self.name!r}"):
+                self._dataset.handle.chunk_iter(found.append)
+                base = source.hdf5.userblock_size
+                base = 0 if not base or _offsets_count_user_block() else base
+            origins = np.array([chunk[0] for chunk in found], np.uint64).reshape(
+                -1, len(self.shape)
+            )
+            # A dataset that shrank can keep chunks beyond its shape.
+            inside = (origins < self.shape).all(axis=1).tolist()
+            indices = (origins.astype(np.int64) // grid.chunks @ grid.index_strides).tolist()
+            self._places = {
+                index: (base + chunk.byte_offset, chunk.size, chunk.filter_mask)
+                for index, chunk, wanted in zip(indices, found, inside, strict=True)
+                if wanted
+            }
+        return self._places
+
+
+@cache
+def _offsets_count_user_block() -> bool:
+    """Versions of HDF5 differ, so ask this one."""
+    found: list[Any] = []
+    mark, stream = b"where is this?", io.BytesIO()
+    with h5py.File(stream, "w", userblock_size=512) as file:
+        data = np.frombuffer(mark, np.uint8)
+        file.create_dataset("x", data=data, chunks=data.shape).id.chunk_iter(found.append)
+    return bool(stream.getvalue().find(mark) == found[0].byte_offset)
