@@ -18,8 +18,10 @@ from bench.suites import (
     limit,
     main,
     others,
+    pack,
     small,
     threads,
+    training,
 )
 
 SUITES: dict[str, Callable[[Options, Report], None]] = {
@@ -33,6 +35,8 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
     "others": others.run,
     "keep-bits": keep_bits.run,
     "full": full.run,
+    "pack": pack.run,
+    "training": training.run,
     "dask": dask.run,
     "gpu": gpu.run,
 }

@@ -68,7 +68,7 @@ def list_paths(paths: Iterable[Any], own_files: Collection[str]) -> Listing:
     ]
     if not kept:
         raise ValueError("found no files to pack: the list holds only hidden files, or the output")
-    root = os.path.commonpath({os.path.dirname(path) for path in kept})  # type: ignore[call-overload]
+    root = os.path.commonpath({os.path.dirname(path) for path in kept})
     return Listing(root, [path[len(root) :].lstrip("/") for path in kept])
 
 
@@ -120,7 +120,7 @@ def _walk(root: str, own_files: Collection[str]) -> list[str]:
     return names
 
 
-def _expand(root: str, pattern: str, own_files: Collection[str]) -> set[str]:
+def _expand(root: str, pattern: str, own_files: Collection[str]) -> list[str]:
     """A folder that matches stands for the files in it."""
     # One pass over the folders, rather than a round trip to the drive for each match.
     folders = {
@@ -137,4 +137,4 @@ def _expand(root: str, pattern: str, own_files: Collection[str]) -> set[str]:
                 names.add(name)
         elif "**" not in pattern:
             names.update(f"{name}/{inner}" for inner in _walk(path, own_files))
-    return names
+    return list(names)

@@ -1,0 +1,3 @@
+from gpuarr.cli import main
+
+raise SystemExit(main())

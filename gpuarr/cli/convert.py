@@ -1,0 +1,97 @@
+"""`gpuarr convert`."""
+
+import argparse
+import contextlib
+import os
+import time
+from dataclasses import replace
+from typing import Any
+
+from gpuarr.cli import options
+from gpuarr.cli.text import say
+from gpuarr.cli.transcoding import FLAT_SUFFIXES, plan_output, raw_bytes
+from gpuarr.codecs.spec import Compression
+from gpuarr.errors import GpuarrError
+from gpuarr.formats.creating import format_for
+from gpuarr.formats.files import as_path, replacing
+from gpuarr.formats.opening import open_stored
+from gpuarr.formats.stored import StoredArray, StoredFile
+from gpuarr.pipeline.settings import Meter, Settings
+from gpuarr.saving import Report
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        "convert",
+        help="copy a file's arrays to another format",
+        description="Copy a file's arrays and attributes to another format, a part at a time. "
+        "If OUTPUT's format cannot hold something, nothing is written.",
+        epilog="Example: gpuarr convert --allow-pickle matrix.pkl.gz matrix.h5",
+    )
+    add = parser.add_argument
+    add("input", metavar="INPUT", help="its content decides its format")
+    add("output", metavar="OUTPUT", help=".b2nd, .npy, .npz or .safetensors; else HDF5")
+    add("--name", action="append", help="copy only this array; may be repeated")
+    add("--drop-attrs", action="store_true", help="leave the attributes out")
+    add(
+        "--allow-pickle",
+        action="store_true",
+        help="also read pickles, such as pandas writes. A pickle can run any code: "
+        "use this only on files that you trust",
+    )
+    add("--threads", type=options.count, metavar="N", help="default: every core")
+    options.add_output(parser)
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started = time.perf_counter()
+    path = as_path(arguments.output)
+    kind = _output_format(path)
+    compression = Compression.parse(arguments.codec, arguments.level, None)
+    settings = Settings.parse("cpu", arguments.threads)
+    options.refuse_overwrite(path, arguments.force)
+    with contextlib.closing(_open(as_path(arguments.input), arguments.allow_pickle)) as whole:
+        source = _pick(whole, arguments.name, arguments.drop_attrs)
+        write, total = plan_output(source, kind, compression, settings), raw_bytes(source)
+        with Meter(arguments.progress, total, "converting") as meter, replacing(path, None) as file:
+            write(file, meter.advance)
+            stored_bytes = file.size()
+            options.refuse_overwrite(path, arguments.force)  # one may have appeared meanwhile
+    say(str(Report(path, total, stored_bytes, time.perf_counter() - started)))
+    return 0
+
+
+def _output_format(path: str) -> str:
+    suffix = os.path.splitext(path)[1].lower()
+    try:
+        return suffix[1:] if suffix in FLAT_SUFFIXES else format_for(path)
+    except ValueError:
+        raise ValueError(
+            f"{path}: gpuarr does not write {suffix} files. "
+            f"Use .h5, .b2nd, {', '.join(FLAT_SUFFIXES)}."
+        ) from None
+
+
+def _pick(whole: StoredFile, names: list[str] | None, drop_attrs: bool) -> StoredFile:
+    arrays: dict[str, Any] = {name: whole.get(name) for name in names or whole.arrays}
+    source = replace(whole, arrays=arrays, attrs={} if drop_attrs else whole.attrs)
+    if whole.format == "hdf5" and whole.uuid is None:
+        from gpuarr.cli import foreign
+
+        source.attrs = {} if drop_attrs else foreign.all_attrs(source)
+        for name, array in arrays.items():
+            if isinstance(array, StoredArray) and array.dtype.hasobject:
+                arrays[name] = foreign.as_ragged(array)
+    return source
+
+
+def _open(path: str, allow_pickle: bool) -> StoredFile:
+    from gpuarr.cli import pickles
+
+    try:
+        return open_stored(path, True)
+    except GpuarrError:
+        if not (allow_pickle and pickles.may_be_pickle(path)):
+            raise
+    return pickles.open_pickle(path)

@@ -1,0 +1,143 @@
+"""`gpuarr info`."""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+from typing import Any
+
+from gpuarr.cli.text import say, say_json, say_table
+from gpuarr.errors import GpuarrError
+from gpuarr.formats.files import as_path
+from gpuarr.formats.opening import open_stored
+from gpuarr.formats.ragged import StoredRagged
+from gpuarr.formats.stored import StoredFile
+from gpuarr.layout.sizes import format_bytes
+
+_LONGEST_VALUE = 200
+
+
+def add_parser(commands: Any) -> argparse.ArgumentParser:
+    summary = "list a file's arrays and attributes"
+    parser = commands.add_parser("info", help=summary, description=f"{summary.capitalize()}.")
+    parser.add_argument("file", metavar="FILE", help="HDF5, .b2nd, .npy, .npz or safetensors")
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with contextlib.closing(open_stored(as_path(arguments.file), True)) as file:
+        facts = _describe_file(file)
+    (say_json if arguments.json else _show)(facts)
+    return int(any("error" in array for array in facts["arrays"]))
+
+
+def is_unfinished_pack(file: StoredFile) -> bool:
+    state = file.attrs.get("pack")
+    return isinstance(state, dict) and state.get("finished") is False
+
+
+def _describe_file(file: StoredFile) -> dict[str, Any]:
+    arrays = [_describe_array(file, name) for name in file.arrays]
+    raw_bytes = sum(array.get("raw_bytes", 0) for array in arrays)
+    in_shards = sum(array["stored_bytes"] for array in arrays if "shards" in array)
+    stored_bytes = os.path.getsize(file.path) + in_shards
+    return {
+        "path": file.path,
+        "format": file.format,
+        "written_by_gpuarr": file.uuid is not None,
+        "unfinished_pack": is_unfinished_pack(file),
+        "raw_bytes": raw_bytes,
+        "stored_bytes": stored_bytes,
+        "ratio": raw_bytes / stored_bytes,
+        "arrays": arrays,
+        "attrs": file.attrs,
+    }
+
+
+def _describe_array(file: StoredFile, name: str) -> dict[str, Any]:
+    try:
+        array = file.get(name)
+        details = array.details()
+    except GpuarrError as error:
+        return {"name": name, "error": str(error)}
+    values = array.values if isinstance(array, StoredRagged) else array
+    raw_bytes = math.prod(values.shape) * values.dtype.itemsize
+    shape: list[int | None] = list(array.shape)
+    dtype = str(values.dtype)
+    if isinstance(array, StoredRagged):
+        if array.row_kind == "array":
+            shape += [None, *values.shape[1:]]
+        else:
+            dtype = array.row_kind
+    stored_bytes = details.get("stored_bytes")
+    return {
+        **details,
+        "name": name,
+        "shape": shape,
+        "dtype": dtype,
+        "ragged": array is not values,
+        "chunks": values.chunks,
+        "raw_bytes": raw_bytes,
+        "stored_bytes": stored_bytes,
+        "ratio": raw_bytes / stored_bytes if stored_bytes else None,
+    }
+
+
+def _show(facts: dict[str, Any]) -> None:
+    origin = "by gpuarr" if facts["written_by_gpuarr"] else "by another program"
+    say(
+        f"{facts['path']}: {facts['format']}, written {origin}, {format_bytes(facts['raw_bytes'])} "
+        f"stored in {format_bytes(facts['stored_bytes'])} ({facts['ratio']:.3g}x)"
+    )
+    if facts["unfinished_pack"]:
+        say("This pack is unfinished: run the same pack again to complete it.")
+    if facts["arrays"]:
+        say()
+        heading = ["array", "shape", "dtype", "chunks", "size", "stored", "ratio", "coding"]
+        say_table([heading, *map(_row, facts["arrays"])])
+    attrs = list(facts["attrs"].items())
+    for array in facts["arrays"]:  # only other programs' arrays have their own
+        attrs += [(f"{array['name']}/{n}", value) for n, value in array.get("attrs", {}).items()]
+    if attrs:
+        say()
+        say_table([["attribute", "value"], *([name, _brief(value)] for name, value in attrs)])
+
+
+def _row(array: dict[str, Any]) -> list[str]:
+    if "error" in array:
+        return [array["name"], f"unreadable: {array['error']}"]
+    stored, ratio = array["stored_bytes"], array["ratio"]
+    return [
+        array["name"],
+        _extents(array["shape"]) or "scalar",
+        array["dtype"],
+        _extents(array["chunks"] or ()) or "-",
+        format_bytes(array["raw_bytes"]),
+        "-" if stored is None else format_bytes(stored),
+        "-" if ratio is None else f"{ratio:.3g}x",
+        _coding(array),
+    ]
+
+
+def _extents(extents: Any) -> str:
+    return " x ".join("ragged" if extent is None else str(extent) for extent in extents)
+
+
+def _coding(array: dict[str, Any]) -> str:
+    if array.get("codec") == "auto" and array.get("recipes"):
+        parts = [f"{recipe} ({count})" for recipe, count in array["recipes"].items()]
+    else:
+        words = array.get("codec") or "-", array.get("level")
+        parts = [" ".join(str(word) for word in words if word is not None)]
+    if array.get("keep_bits") is not None:
+        parts.append(f"rounded to {array['keep_bits']} bits")
+    if "shards" in array:
+        parts.append(f"{array['shards']} shards")
+    return ", ".join(parts)
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (see --json)"
