@@ -253,7 +253,7 @@ def load(
                     f"{key!r} in {path} is ragged, which a Dask array cannot be: pick another "
                     "array with name=, or read its rows with gpuarr.open"
                 )
-            place = "cpu" if as_dict and stored.dtype.kind in "SU" else device
+            place = "cpu" if as_dict and stored.dtype.kind in "SUTO" else device
             source = _Source(closed_file, opened, key, stored.shape, stored.dtype, place, engine)
             blocks = _choose_blocks(dask, stored, chunks)
             token = dask.base.tokenize(version, key, stored.shape, blocks, place, engine, verify)

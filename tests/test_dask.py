@@ -424,6 +424,32 @@ def test_load_gives_a_dict_for_a_mapping_and_reads_nothing_until_asked(tmp_path,
         gpuarr.dask.load(path, name="y")
 
 
+def test_load_opens_other_programs_files_and_notices_a_change(tmp_path):
+    np.save(tmp_path / "a.npy", ARRAY)
+    np.savez_compressed(tmp_path / "a.npz", x=ARRAY)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=ARRAY, chunks=(4, 20), compression="gzip")
+    for name in ("a.npz", "a.h5", "a.npy"):
+        lazy = gpuarr.dask.load(tmp_path / name, chunks=7)
+        assert_same(pickle.loads(pickle.dumps(lazy)).compute(), ARRAY)
+    np.save(tmp_path / "a.npy", ARRAY[1:])
+    with pytest.raises(gpuarr.GpuarrError, match="was replaced"):
+        lazy.compute()
+
+
+def test_load_keeps_the_rows_that_it_saw_and_refuses_ragged_ones(tmp_path):
+    path, rows = tmp_path / "a.h5", {"x": ARRAY[:2], "text": ["a", "bc"]}
+    with gpuarr.Writer(path) as writer:
+        writer.append(rows)
+    lazy = gpuarr.dask.load(path, name="x")
+    with gpuarr.Writer(path, "a") as writer:
+        writer.append(rows)
+    assert_same(lazy.compute(), ARRAY[:2])
+    assert gpuarr.dask.load(path, name="x").name != lazy.name
+    with pytest.raises(gpuarr.UnsupportedError, match=r"'text' in .* is ragged"):
+        gpuarr.dask.load(path)
+
+
 def test_tokens_follow_the_file_and_the_arguments(tmp_path):
     path = tmp_path / "a.h5"
     gpuarr.save({"x": ARRAY, "y": ARRAY}, path)

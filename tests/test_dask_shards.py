@@ -1,5 +1,6 @@
 """Reading a sharded array: never wrong data, few descriptors, and safe in threads and forks."""
 
+import gzip
 import json
 import os
 import pickle
@@ -61,6 +62,7 @@ HARMS = {
     "stale": lambda shard: shutil.copy(shard_paths(save(shard.parent.parent / "b.h5"))[3], shard),
     "cut short": lambda shard: os.truncate(shard, shard.stat().st_size // 2),
     "emptied": lambda shard: os.truncate(shard, 0),
+    "another format": lambda shard: shard.write_bytes(gzip.compress(pickle.dumps(ARRAY))),
     "a folder": lambda shard: (shard.unlink(), shard.mkdir()),
     "the small file": lambda shard: shutil.copy(shard.parent.parent / "a.h5", shard),
     "a flipped bit": lambda shard: flip(shard, block_spans(shard, 0)[0][40]),
@@ -175,6 +177,20 @@ def test_threads_and_forked_children_share_an_open_file(many):
         assert [exit_code(child) for child in children] == [0, 0]
         for done in reads:
             done.result()
+
+
+def test_a_dataset_and_a_loader_cross_shards(path):
+    dataset = gpuarr.Dataset(path)
+    assert_same(dataset[17]["data"], ARRAY[17])
+    batches = gpuarr.Loader(dataset, batch_size=7, shuffle=False, device="cpu")
+    assert_same(np.concatenate([batch["data"] for batch in batches]), ARRAY)
+
+
+def test_a_writer_refuses_to_append_and_changes_nothing(path):
+    before = path.read_bytes()
+    with pytest.raises(gpuarr.UnsupportedError, match="shards"):
+        gpuarr.Writer(path, "a")
+    assert path.read_bytes() == before
 
 
 def test_a_load_to_a_gpu_crosses_shards(path, cupy):

@@ -86,7 +86,7 @@ class ShardedArray(StoredArray):
             stored = open_own(file, self._verify)
             is_listed = stored is not None and stored.uuid == listed.uuid
             array = stored.get(self.name) if stored and is_listed else None
-        except (CorruptFileError, KeyError) as error:
+        except (GpuarrError, KeyError) as error:
             file.close()
             raise self._bad_shard(number, "is unreadable") from error
         if not isinstance(array, StoredArray) or isinstance(array, ShardedArray):
