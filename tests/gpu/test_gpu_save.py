@@ -217,7 +217,7 @@ def test_a_failed_self_test_stops_gpu_and_diverts_auto(cupy, sim, tmp_path, monk
 
 
 def test_no_bad_access_under_the_sanitizers(sim):
-    selected = "any_view or keep_bits or (reference and h5 and not weights)"
+    selected = "any_view or keep_bits or (reference and h5)"
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", selected, __file__],
         cwd=Path(__file__).parents[2],

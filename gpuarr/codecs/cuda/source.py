@@ -55,7 +55,9 @@ def load_module(name: str) -> Any:
 
 def _compile(cupy: Any, name: str) -> Any:
     try:
-        cupy.cuda.nvrtc.getVersion()
+        from cupy_backends.cuda.libs import nvrtc
+
+        nvrtc.getVersion()
     except (ImportError, OSError, RuntimeError) as error:
         cuda_12 = cupy.cuda.runtime.runtimeGetVersion() < 13000
         package = "nvidia-cuda-nvrtc-cu12" if cuda_12 else "nvidia-cuda-nvrtc"
