@@ -49,17 +49,17 @@ def held() -> Iterator[None]:
             _held.error = error
 
     try:
+        _held.active = True
         for number in handlers:
             signal.signal(number, hold)
-        _held.active = True
         yield
     finally:
-        _held.active = False
         try:
             for number, handler in handlers.items():
                 if signal.getsignal(number) is hold:  # a handler may have replaced itself
                     signal.signal(number, handler)
         finally:
+            _held.active = False
             check()
 
 
