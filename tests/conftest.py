@@ -1,1 +1,29 @@
+import gc
+
+import pytest
+
+from gpuarr.layout import grid
+
+pytest.register_assert_rewrite("tests.samples")
 pytest_plugins = ["tests.gpu_fixtures"]
+
+
+@pytest.fixture(params=[".h5", ".b2nd"])
+def path(request, tmp_path):
+    """A path in an empty folder, once for each format."""
+    return tmp_path / f"array{request.param}"
+
+
+@pytest.fixture
+def small_grid(monkeypatch):
+    """Shrinks the default chunk and block, so that a small array is cut up like a huge one."""
+    monkeypatch.setattr(grid, "BLOCK_BYTES", 512)
+    monkeypatch.setattr(grid, "CHUNK_BYTES", 2048)
+
+
+@pytest.fixture
+def no_gc():
+    """Whatever the test sees released was released at once, not by a later collection."""
+    gc.disable()
+    yield
+    gc.enable()
