@@ -52,6 +52,13 @@ def path(client, tmp_path):
     return tmp_path / "a.h5"
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def test_blocks_split_along_both_axes_reach_stock_h5py_after_a_move(client, tmp_path):
     saved, moved = tmp_path / "saved", tmp_path / "10% größer"
     saved.mkdir()
@@ -109,6 +116,25 @@ def test_cupy_blocks_are_saved_from_and_loaded_to_each_workers_gpu(path, cupy):
     assert_same(lazy.map_blocks(lambda block: block.get(), meta=ARRAY[:0, :0]).compute(), ARRAY)
 
 
+def test_ctrl_c_stops_a_save_and_leaves_the_earlier_array(client, path):
+    def interrupt(block, client_process, block_id=None):
+        if block_id == (2, 1):
+            os.kill(client_process, signal.SIGINT)
+            wait_until(lambda: len(os.listdir(path.parent)) == 2)
+        return block
+
+    x = da.from_array(ARRAY, PARTS).map_blocks(interrupt, os.getpid(), meta=ARRAY[:0, :0])
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gpuarr.dask.save(x, path)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    wait_until(lambda: not any(client.processing().values()))
+    assert_same(gpuarr.load(path, "cpu"), OLD)
+    assert_nothing_else_beside(path)
+
+
 def die_while_writing(block, deaths, most, block_id=None):
     """Arrange for this worker to be killed halfway through writing one block's shard."""
     if block_id == (2, 1) and len(os.listdir(deaths)) < most:
@@ -141,8 +167,6 @@ def test_a_save_that_keeps_killing_workers_leaves_the_earlier_array(client, path
     x = da.from_array(ARRAY, PARTS).map_blocks(die_while_writing, deaths, 99, meta=ARRAY[:0, :0])
     with pytest.raises(KilledWorker):
         gpuarr.dask.save(x, path)
-    deadline = time.monotonic() + PATIENCE
-    while any(client.processing().values()) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    wait_until(lambda: not any(client.processing().values()))
     assert_same(gpuarr.load(path, "cpu"), OLD)
     assert_nothing_else_beside(path)

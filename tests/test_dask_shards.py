@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
 
@@ -114,6 +115,23 @@ def test_flips_in_the_small_file_give_the_right_data_or_an_error(tmp_path):
         flip(path, offset, bit)
     assert {outcomes[offset] for offset in in_heap[::3]} == {"right"}
     assert "error" in outcomes.values()
+
+
+def test_the_mappings_are_never_read_even_after_a_stock_tool_adds_to_the_file(path, monkeypatch):
+    with h5py.File(path, "r+") as file:
+        file["labels"] = np.arange(30)
+        file["data"].attrs["scale"] = 2
+    heap, offsets, real = path.read_bytes().index(b"GCOL"), [], os.pread
+
+    def pread(descriptor, size, offset):
+        if os.path.samestat(os.fstat(descriptor), path.stat()):
+            offsets.append(offset)
+        return real(descriptor, size, offset)
+
+    monkeypatch.setattr(os, "pread", pread)
+    gpuarr.verify(path)
+    assert_same(gpuarr.load(path, "cpu", name="data"), ARRAY)
+    assert offsets and heap not in offsets
 
 
 @pytest.mark.parametrize(

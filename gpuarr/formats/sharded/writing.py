@@ -17,10 +17,11 @@ from h5py import h5d, h5p, h5s
 
 from gpuarr import interrupts
 from gpuarr.errors import GpuarrError
-from gpuarr.formats.files import OpenFile, replacing, sync_folder
+from gpuarr.formats.files import OpenFile, replacing, resolve_target, sync_folder
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.datatypes import hdf5_type
-from gpuarr.formats.hdf5.reading import read_manifest, reporting_damage
+from gpuarr.formats.hdf5.reading import opened
+from gpuarr.formats.hdf5.snapshot import Snapshot
 from gpuarr.formats.hdf5.writing import DTYPE_ATTRIBUTE, mirror_attrs, write_text
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest
 from gpuarr.formats.sharded.spec import ShardedSpec, new_folder_name
@@ -38,7 +39,7 @@ class ShardedSave:
         # Whatever would stop the commit should stop the save now, before hours of computing.
         with contextlib.suppress(_RehearsalOver), replacing(path, False):
             raise _RehearsalOver
-        self._target, self._sync = os.path.realpath(path), sync
+        self._target, self._sync = resolve_target(path), sync
         self._parent, file_name = os.path.split(self._target)
         self.folder_name = new_folder_name(file_name)
         self.folder = os.path.join(self._parent, self.folder_name)
@@ -128,14 +129,11 @@ def _sharded_arrays(path: str) -> list[ShardedSpec]:
     try:
         with (
             contextlib.closing(OpenFile.for_reading(path)) as file,
-            interrupts.held(),
-            reporting_damage(path, "its structure"),
-            Bridge(file).open("r") as hdf5,
+            opened(Snapshot(file)) as (_, manifest),
         ):
-            manifest = read_manifest(hdf5, path)
+            return list(manifest.sharded) if manifest else []
     except (FileNotFoundError, GpuarrError):
         return []
-    return list(manifest.sharded) if manifest else []
 
 
 def _listed_folders(path: str) -> set[str]:
