@@ -1,10 +1,12 @@
 """`pack` on files: which ones, in what order, what is read from each, and what is refused."""
 
+import contextlib
 import os
 import pickle
 import runpy
 import sys
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -240,6 +242,15 @@ def test_a_tensor_larger_than_its_storage(folder, out, tmp_path, kept_bytes):
         gpuarr.pack(folder, out)
 
 
+def test_a_damaged_pt_file_never_gives_other_values(folder):
+    torch.save({"x": torch.arange(6.0)}, folder / "x.pt")
+    good = (folder / "x.pt").read_bytes()
+    for position in range(0, len(good), 3):
+        damaged = good[:position] + bytes([good[position] ^ 0x21]) + good[position + 1 :]
+        with contextlib.suppress(gpuarr.GpuarrError):
+            assert torch_files.read_torch(damaged)["x"].tolist() == list(range(6)), position
+
+
 def test_every_kind_of_bad_file_is_listed_when_skipping(folder, out):
     rows = write_rows(folder, 12)
     np.save(folder / "0.npy", np.zeros(4, np.float32))  # the first does not set the shape
@@ -319,6 +330,11 @@ def test_a_mapping_of_labels_may_name_files_in_any_way(folder, out, monkeypatch)
     assert packed(folder, out, labels=labels)["labels"].tolist() == list(labels.values())
 
 
+def test_labels_find_a_name_as_macos_spells_it(folder, out):
+    write_files(folder, "e\u0301.jpg")
+    assert packed(folder, out, labels={"\u00e9": 7})["labels"].tolist() == [7]
+
+
 def test_labels_that_are_missing_or_ambiguous(folder, out):
     write_files(folder, "a/1.jpg", "b/1.jpg")
     with pytest.raises(ValueError, match="fits several files"):
@@ -329,12 +345,14 @@ def test_labels_that_are_missing_or_ambiguous(folder, out):
         gpuarr.pack(folder, out, labels={"a/1.jpg": "cat", "b/1.jpg": float("nan")})
 
 
-def test_many_reads_are_in_flight(folder, out, monkeypatch):
-    rows = write_rows(folder, 64)
+def test_many_reads_are_in_flight_once_one_is_slow(folder, out, monkeypatch):
+    rows = write_rows(folder, 65)
     together, real = threading.Barrier(32, timeout=30), OpenFile.for_reading
 
     def open_together(path):
-        if path.endswith(".npy"):
+        if path.endswith("/0.npy"):
+            time.sleep(0.02)
+        elif path.endswith(".npy"):
             together.wait()
         return real(path)
 

@@ -57,6 +57,8 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str, fields: Fields) -> None:
 
 
 def to_value(name: str, value: Any) -> Value:
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":
+        return value.copy()
     if isinstance(value, np.ndarray) and value.dtype.kind in "SU" and not value.ndim:
         value = value.item()
     if isinstance(value, str):

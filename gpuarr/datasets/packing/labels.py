@@ -1,6 +1,7 @@
 """Each sample's label: from its folder, or from a mapping."""
 
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,26 +71,28 @@ class _FileLookup:
     """Finds a file by its name or its path, with or without its folders and its suffix."""
 
     def __init__(self, table: dict[Any, Any], listing: Listing) -> None:
-        self._table = {str(key): label for key, label in table.items()}
-        self._listing = listing
+        self._table = {_canonical(str(key)): label for key, label in table.items()}
         paths = [key for key in self._table if "/" in key]
-        folders = {path: os.path.realpath(path) for path in set(map(os.path.dirname, paths))}
+        folders = {
+            path: _canonical(os.path.realpath(path)) for path in set(map(os.path.dirname, paths))
+        }
         self._by_path = {
             os.path.join(folders[os.path.dirname(key)], os.path.basename(key)): self._table[key]
             for key in paths
         }
-        self._real_root = os.path.realpath(listing.root)
+        self._roots = _canonical(listing.root), _canonical(os.path.realpath(listing.root))
         self._uses = Counter(
             short
             for name in set(listing.names)
-            for short in _short_names(name)
+            for short in _short_names(_canonical(name))
             if short in self._table
         )
 
     def __call__(self, name: str) -> Any:
+        name = _canonical(name)
         if name in self._table:
             return self._table[name]
-        for path in (self._listing.path(name), os.path.join(self._real_root, name)):
+        for path in (os.path.join(root, name) for root in self._roots):
             for table in (self._table, self._by_path):
                 if path in table:
                     return table[path]
@@ -100,6 +103,12 @@ class _FileLookup:
                 return self._table[short]
         examples = ", ".join(repr(key) for key, _ in zip(self._table, range(3), strict=False))
         raise KeyError(f"labels has no entry for {name!r}; its first keys are {examples or 'none'}")
+
+
+def _canonical(name: str) -> str:
+    """macOS spells "é" as two characters, and an ASCII locale as two escaped bytes."""
+    text = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", text)
 
 
 def _short_names(name: str) -> dict[str, None]:

@@ -77,7 +77,7 @@ def pack(
         labels: "folder", or a mapping from files' names or samples' positions to labels. Text
             labels are stored as indices into `attrs["classes"]`.
         shuffle: Store the rows in a random order, fixed by `seed`.
-        workers: Reads in flight. By default 64 for files, and 1 for a dataset.
+        workers: Reads in flight. By default 64 for files that are slow to read, and 1 for a dataset.
         resume: Go on from an interrupted pack, unless its sources or options have changed.
         on_error: For an unreadable or misshapen sample, "raise" stops and keeps the work so far,
             and "skip" lists it in the report.

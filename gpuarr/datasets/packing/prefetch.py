@@ -1,6 +1,7 @@
 """Fetching on many threads, in order and within a memory budget."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -13,6 +14,8 @@ Result = TypeVar("Result")
 Reserve = Callable[[int], None]
 
 _BUDGET_BYTES = 128 << 20
+_THREAD_COST_SECONDS = 100e-6  # of handing one item to a thread, under the GIL
+_PATIENCE_SECONDS = 0.015
 
 
 class _Budget:
@@ -70,3 +73,19 @@ def prefetch(
     finally:
         budget.close()
         pool.shutdown(cancel_futures=True)
+
+
+def prefetch_once_slow(
+    fetch: Callable[[Item, Reserve], Result], items: Iterable[Item], workers: int
+) -> Generator[Result, None, None]:
+    """As `prefetch`, but with no threads for as long as they would cost more than they save."""
+    rest, patience = iter(items), _PATIENCE_SECONDS
+    for item in rest:
+        started = time.perf_counter()
+        result = fetch(item, lambda size: None)
+        waited = time.perf_counter() - started
+        yield result
+        patience = min(_PATIENCE_SECONDS, patience + _THREAD_COST_SECONDS - waited)
+        if patience < 0:
+            break
+    yield from prefetch(fetch, rest, workers)

@@ -16,7 +16,7 @@ from gpuarr import _native
 from gpuarr.datasets.packing.fields import LABELS, NAMES, Fields, Value, size_of, to_fields
 from gpuarr.datasets.packing.labels import plan_labels
 from gpuarr.datasets.packing.listing import Listing, list_location, list_paths, natural_key
-from gpuarr.datasets.packing.prefetch import Reserve, prefetch
+from gpuarr.datasets.packing.prefetch import Reserve, prefetch, prefetch_once_slow
 from gpuarr.datasets.packing.readers import Key, read_value, select
 from gpuarr.formats.files import OpenFile
 from gpuarr.formats.manifest import LONE_NAME
@@ -93,6 +93,7 @@ class FileSource(Source):
         super().__init__(choices, listing)
         self._listing, self._names = listing, listing.names
         self._workers = choices.workers or _FILES_IN_FLIGHT
+        self._prefetch = prefetch if choices.workers else prefetch_once_slow
         self.length = len(listing.names)
         if choices.seed is not None:
             # By a hash of each name, so that removing a bad file leaves the rest in their order.
@@ -104,7 +105,7 @@ class FileSource(Source):
 
     def samples(self, start: int) -> Generator[Sample, None, None]:
         names = itertools.islice(self._names, start, None)
-        with closing(prefetch(self._read, names, self._workers)) as files:
+        with closing(self._prefetch(self._read, names, self._workers)) as files:
             for name, status, data in files:
                 yield Sample(_as_text(name), self._parse(name, data), self._stamp(name, status))
 
@@ -112,7 +113,7 @@ class FileSource(Source):
         def stamp(name: str, reserve: Reserve) -> bytes:
             return self._stamp(name, self._status(name))
 
-        return prefetch(stamp, itertools.islice(self._names, count), self._workers)
+        return self._prefetch(stamp, itertools.islice(self._names, count), self._workers)
 
     def locate(self, name: str) -> str:
         return self._listing.path(name)

@@ -8,8 +8,9 @@ as NumPy arrays, under a shorter list of permitted names. PyTorch gets every oth
 import io
 import pickle
 import re
+import struct
 import sys
-import zipfile
+import zlib
 from collections import OrderedDict
 from functools import partial
 from typing import Any
@@ -18,6 +19,11 @@ import numpy as np
 
 from gpuarr.errors import CorruptFileError, UnsupportedError
 from gpuarr.layout.dtypes import extension_dtype
+
+_ZIP_END = struct.Struct("<4s6xH4xI2x")  # mark, entries, where they start
+# Mark, method, CRC, size, the lengths of its name, extras and comment, and where its header is.
+_ZIP_ENTRY = struct.Struct("<4s6xH4xI4xIHHH8xI")
+_ZIP_HEADER = struct.Struct("<26xHH")  # the lengths of the name and extras that precede the data
 
 _STORAGE_DTYPES = {
     "BFloat16Storage": "bfloat16",
@@ -52,24 +58,36 @@ def _read_plain(data: bytes) -> Any:
 
 
 class _Archive:
+    """A zip archive as torch.save writes it, in a fraction of the time that zipfile takes."""
+
     def __init__(self, data: bytes) -> None:
-        self._zip = zipfile.ZipFile(io.BytesIO(data))
-        self._members = {info.filename.partition("/")[2]: info for info in self._zip.infolist()}
+        self._data = data
+        self._members: dict[bytes, tuple[int, int, int]] = {}
+        mark, count, at = _ZIP_END.unpack_from(data, len(data) - _ZIP_END.size)
+        if mark != b"PK\5\6" or count == 0xFFFF or not data.startswith(b"PK\3\4"):
+            raise ValueError("not a small zip archive")
+        for _ in range(count):
+            mark, method, crc, size, *lengths, header = _ZIP_ENTRY.unpack_from(data, at)
+            at += _ZIP_ENTRY.size
+            if mark != b"PK\1\2" or method or 0xFFFFFFFF in (size, header):
+                raise ValueError("compressed, or over 4 GiB")
+            self._members[data[at : at + lengths[0]].partition(b"/")[2]] = header, size, crc
+            at += sum(lengths)
 
     def byte_order(self) -> bytes:
-        return self.read("byteorder") if "byteorder" in self._members else b"little"
+        return self.read("byteorder") if b"byteorder" in self._members else b"little"
 
     def is_script(self) -> bool:
-        return "constants.pkl" in self._members
+        return b"constants.pkl" in self._members
 
     def read(self, name: str) -> bytes:
-        member = self._members[name]
-        if member.file_size and not member.CRC:
-            raise ValueError("saved without checksums, which zipfile insists on")
-        try:
-            return self._zip.read(member)
-        except zipfile.BadZipFile as error:
-            raise CorruptFileError(f"it is damaged ({error})") from None
+        header, size, crc = self._members[name.encode()]
+        start = header + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(self._data, header))
+        member = self._data[start : start + size]
+        # torch.save can be told to leave the checksums at zero.
+        if len(member) < size or (crc and zlib.crc32(member) != crc):
+            raise CorruptFileError(f"it is damaged ({name} does not match its checksum)")
+        return member
 
 
 class _Unpickler(pickle.Unpickler):
