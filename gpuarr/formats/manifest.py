@@ -12,6 +12,7 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.codecs.spec import ArraySpec, Compression
 from gpuarr.errors import CorruptFileError, UnsupportedError
+from gpuarr.formats import limits
 from gpuarr.formats.sharded.spec import ShardedSpec
 from gpuarr.layout import dtypes
 from gpuarr.layout.grid import MAX_CHUNK_BYTES, MAX_RANK, lead_axis
@@ -25,6 +26,8 @@ MAX_NAME_BYTES = 1024
 ROW_KINDS = ("array", "bytes", "str")
 KNOWN_FEATURES: frozenset[str] = frozenset()
 
+# What json and np.dtype raise, and taking a value of the wrong type apart.
+_INVALID = (LookupError, TypeError, ValueError, OverflowError, SyntaxError, RecursionError)
 _OPENING = b'{"crc32c":"%08x","manifest":'
 _OPENING_BYTES = len(_OPENING % 0)
 
@@ -68,9 +71,19 @@ class Manifest:
             arrays = tuple(_spec_from_json(e, path) for e in entries if e["kind"] != "sharded")
             sharded = tuple(ShardedSpec.from_json(e) for e in entries if e["kind"] == "sharded")
             lone, attrs = document["form"] == "array", dict(document["attrs"])
+            _check_claims(path, [*arrays, *sharded], len(document["arrays"]), lone)
             return cls(arrays, lone, attrs, document["uuid"], document["requires"], ragged, sharded)
-        except (KeyError, IndexError, TypeError, ValueError, RecursionError) as error:
+        except _INVALID as error:
             raise damaged_metadata(path, f"its manifest is invalid ({error!r})") from error
+
+
+def _check_claims(path: str, specs: list[ArraySpec | ShardedSpec], count: int, lone: bool) -> None:
+    if (lone and count != 1) or len({spec.name for spec in specs}) != len(specs):
+        raise ValueError("it lists too many or too few arrays")
+    for spec in specs:
+        limits.check_array(path, spec.name, spec.shape, spec.dtype.itemsize)
+        if isinstance(spec, ArraySpec) and spec.encoding == "blosc2":
+            _ = spec.layout  # which refuses blocks that the native reader cannot hold
 
 
 def ragged_parts(name: str) -> tuple[str, str]:
