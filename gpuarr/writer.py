@@ -113,7 +113,8 @@ class Writer:
                     table.start(list(batches))
                 table.append(batches)
             except BaseException as error:
-                self._fail(error)
+                self._give_up(error)
+                raise
             self._names = set(batches)
             self._length = max(map(table.lengths.__getitem__, batches))
 
@@ -134,7 +135,8 @@ class Writer:
                     table.commit(attrs)
                     self._held.publish()
             except BaseException as error:
-                self._fail(error)
+                self._give_up(error)
+                raise
 
     def close(self) -> None:
         """Commit, and let go of the file."""
@@ -195,10 +197,9 @@ class Writer:
             )
         return self._table
 
-    def _fail(self, error: BaseException) -> NoReturn:
+    def _give_up(self, error: BaseException) -> None:
         self._why_closed = f"it went back to its last commit after {error!r:.200}"
         self._release()
-        raise error
 
     def _release(self) -> None:
         with interrupts.held():

@@ -25,7 +25,10 @@ class Appender(Protocol):
         """The block in which `resize` and `describe` may be called."""
 
     def resize(self, spec: ArraySpec) -> ChunkSink:
-        """Create an array, lengthen it, or cut it back to full chunks. The sink takes the gain."""
+        """Create an array, lengthen it, or cut it back to full chunks.
+
+        The sink takes the chunks gained, in any order.
+        """
 
     def describe(self, manifest: Manifest) -> None:
         """Say what the next commit holds."""

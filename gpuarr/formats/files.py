@@ -198,7 +198,8 @@ def _claim(path: str) -> Iterator[OpenFile | None]:
         # A rename would succeed regardless, but a read-only file is meant to stay as it is.
         if not os.access(path, os.W_OK):
             raise PermissionError(errno.EACCES, "the file is read-only", path)
-        lock(old, exclusive=False)
+        if not lock(old, exclusive=False):
+            reserve_name(path, path, keep=False)
         try:
             yield old
         finally:

@@ -28,6 +28,7 @@ class HeldFile:
         self._replacement: Replacement | None = None
         self._name_is_durable = False
         self.forked = False
+        self.has_lock = False  # not every file system has them
         _holders.add(self)
         try:
             self._reservation = files.reserve_name(self._target, path)
@@ -36,8 +37,8 @@ class HeldFile:
                 self._replacement = Replacement(path, self._target, self._old, sync)
                 self._file = self._replacement.file
             else:
-                self._let_go(self._reservation)
-                self._file, self._old, self._reservation = self._old, None, None
+                self._file, self._old = self._old, None
+                self._let_go_of_stand_ins()
             self._size = self._file.size()
         except BaseException:
             self.release()
@@ -86,7 +87,7 @@ class HeldFile:
         """The last defence where there are no locks, or a program ignores them."""
         status = os.fstat(self.file.descriptor)
         if not self.is_new and (status.st_size != self._size or not status.st_nlink):
-            raise self._disturbed()
+            raise self.disturbed()
 
     def publish(self) -> None:
         """Put a new file in its place, if that is still to do."""
@@ -97,13 +98,12 @@ class HeldFile:
         named = self._open(replacement.temporary)
         self._file = named  # where there are no hard links, it is a copy
         replacement.file.close()
-        files.lock(named, exclusive=True)
+        self.has_lock = files.lock(named, exclusive=True)
         if not self._stands_at_path(self._old):
-            raise self._disturbed()
+            raise self.disturbed()
         os.replace(replacement.temporary, self._target)
         self._replacement = None
-        self._let_go(self._old, self._reservation)
-        self._old = self._reservation = None
+        self._let_go_of_stand_ins()
         if replacement.sync:
             files.sync_folder(os.path.dirname(self._target))
             self._name_is_durable = True
@@ -115,6 +115,11 @@ class HeldFile:
         self._file = self._old = self._reservation = None
         if replacement is not None and not self.forked:
             replacement.discard()
+
+    def _let_go_of_stand_ins(self) -> None:
+        """Without a lock on the file, the name's still keeps out this machine's other writers."""
+        self._let_go(self._old, self._reservation if self.has_lock else None)
+        self._old, self._reservation = None, None if self.has_lock else self._reservation
 
     def _let_go(self, *held: OpenFile | None) -> None:
         for file in filter(None, held):
@@ -134,7 +139,7 @@ class HeldFile:
             except FileNotFoundError:
                 return None
             try:
-                files.lock(file, exclusive=True)
+                self.has_lock = files.lock(file, exclusive=True)
                 if self._stands_at_path(file):
                     return file
                 if time.monotonic() > deadline:
@@ -153,7 +158,7 @@ class HeldFile:
             return file is None or self.is_new  # nothing there can be lost
         return file is not None and os.path.samestat(found, os.fstat(file.descriptor))
 
-    def _disturbed(self) -> GpuarrError:
+    def disturbed(self) -> GpuarrError:
         return GpuarrError(
             f"another program changed, replaced or deleted {self.path} while this Writer had it "
             "open, so nothing more was committed. Let one program write to a file at a time."

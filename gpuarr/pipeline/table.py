@@ -91,8 +91,8 @@ class Table:
         self._rows_changed, self._last_chunks_in_file = False, True
 
     def _adopt(self, manifest: Manifest) -> None:
-        self.manifest = manifest
-        self._specs = {spec.name: spec for spec in manifest.arrays}
+        self.manifest: Manifest = manifest
+        self._specs: dict[str, ArraySpec] = {spec.name: spec for spec in manifest.arrays}
         self.row_types: dict[str, RowType] = {}  # of every array that has rows, unlike a 0-d one
         self.lengths: dict[str, int] = {}
         for spec in manifest.arrays:

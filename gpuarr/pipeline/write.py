@@ -40,12 +40,11 @@ def write_chunks(
     if not math.prod(source.shape):
         return
     source = with_unit_axes(source, source.shape or (1,))
-    if before is not None and (settings.engine == "gpu" or isinstance(source, DeviceArray)):
-        write_chunks(before, spec, sink, settings, advance, first_chunk)
-        first_chunk += Grid(before.shape, spec.chunks, spec.dtype.itemsize).count
-        before = None
-    if not gpu_write.write_with_gpu(source, spec, sink, settings, advance, first_chunk):
+    skipped = 0 if before is None else Grid(before.shape, spec.chunks, spec.dtype.itemsize).count
+    if not gpu_write.write_with_gpu(source, spec, sink, settings, advance, first_chunk + skipped):
         _write_with_cpu(source, spec, sink, settings, advance, first_chunk, before)
+    elif before is not None:
+        write_chunks(before, spec, sink, settings, advance, first_chunk)
 
 
 def open_transfer(memory: Memory, slab_bytes: int) -> HostArray | Transfer:

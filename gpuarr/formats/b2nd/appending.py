@@ -56,15 +56,15 @@ class B2ndAppender:
         if not self._header_bytes:
             self._header_bytes = self._end = len(build_header(spec))
         del self._offsets[spec.grid.count :]
+        self._offsets.extend([-1] * (spec.grid.count - len(self._offsets)))
         return self
 
     def frame(self, buffer: memoryview, size: int) -> memoryview:
         return buffer[:size]
 
     def write(self, index: int, framed: memoryview) -> None:
-        assert index == len(self._offsets)
         self._held.write_at(self._end, framed)
-        self._offsets.append(self._end - self._header_bytes)
+        self._offsets[index] = self._end - self._header_bytes
         self._end += len(framed)
 
     def describe(self, manifest: Manifest) -> None:

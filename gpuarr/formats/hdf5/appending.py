@@ -57,9 +57,12 @@ class Hdf5Appender:
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
+        self._held.check_undisturbed()
         self._bridge = Bridge(self._transaction)
         self._hdf5 = self._bridge.open("r+" if self._transaction.size() else "w")
         try:
+            if not (self._held.is_new or self._held.has_lock):
+                self._check_no_rival_committed()
             yield
             self._hdf5.close()
         except BaseException as error:
@@ -69,6 +72,12 @@ class Hdf5Appender:
                 self._bridge.check()  # after a failed write, HDF5's complaints are only echoes
             raise
         self._bridge.check()
+
+    def _check_no_rival_committed(self) -> None:
+        """A commit can leave the file's size as it was."""
+        found = reading.read_manifest(self._hdf5, self._held.path)
+        if found is None or self.manifest is None or found.encode() != self.manifest.encode():
+            raise self._held.disturbed()
 
     def resize(self, spec: ArraySpec) -> ChunkSink:
         if spec.name in self._created:
