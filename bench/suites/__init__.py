@@ -9,6 +9,7 @@ from collections.abc import Callable
 from bench.options import Options
 from bench.report import Report
 from bench.suites import (
+    append,
     dask,
     disk_rate,
     footprint,
@@ -19,6 +20,7 @@ from bench.suites import (
     main,
     others,
     pack,
+    reading,
     small,
     threads,
     training,
@@ -34,7 +36,9 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
     "memory": footprint.run,
     "others": others.run,
     "keep-bits": keep_bits.run,
+    "append": append.run,
     "full": full.run,
+    "reading": reading.run,
     "pack": pack.run,
     "training": training.run,
     "dask": dask.run,
@@ -42,4 +46,4 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
 }
 
 # What `python -m bench targets` runs.
-TARGET_SUITES = ("reference", "limit", "disk", "threads", "small", "memory", "others")
+TARGET_SUITES = ("reference", "limit", "disk", "threads", "small", "memory", "others", "append")
