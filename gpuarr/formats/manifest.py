@@ -174,7 +174,7 @@ def _spec_from_json(entry: dict[str, Any], path: str) -> ArraySpec:
         and dtype.subdtype is None
     ):
         raise ValueError(f"the layout of {entry['name']!r} is impossible")
-    compression = Compression(entry["codec"], entry.get("level"), entry.get("keep_bits"))
+    compression = Compression.parse(entry["codec"], entry.get("level"), entry.get("keep_bits"))
     return ArraySpec(
         entry["name"],
         dtype,
