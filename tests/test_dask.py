@@ -498,6 +498,11 @@ def test_the_gpu_engine_compresses_each_block_where_it_lies(tmp_path, cupy, sim)
     gpuarr.dask.save(x, path, engine="gpu")
     assert sim.counters.device_to_host < array.nbytes / 2
     assert_same(gpuarr.dask.load(path, "cuda", engine="gpu").compute(), array)
+    gpuarr.dask.save(x.rechunk((40, 3000)), path)
+    sim.clear()
+    loaded = gpuarr.load(path, 0, engine="gpu")
+    assert sim.counters.host_to_device < array.nbytes / 2
+    assert_same(loaded, array)
     with pytest.raises(gpuarr.DeviceError, match='device="cuda"'):
         gpuarr.dask.load(path, engine="gpu")
 

@@ -7,6 +7,7 @@ from functools import partial
 from gpuarr.devices.cuda import DeviceArray
 from gpuarr.devices.intake import Memory
 from gpuarr.errors import CorruptFileError
+from gpuarr.formats.sharded.reading import ShardedArray
 from gpuarr.formats.stored import StoredArray
 from gpuarr.layout.grid import CHUNK_BYTES, Box, box_shape
 from gpuarr.layout.selection import Pieces, Selection
@@ -29,7 +30,13 @@ def read_selection(
     advance: Callable[[int], None],
 ) -> None:
     """Fill `target`, which has the selection's shape. It is complete when this returns."""
-    if math.prod(target.shape):
+    if not math.prod(target.shape):
+        return
+    by_gpu = settings.engine == "gpu"
+    if by_gpu and isinstance(array, ShardedArray) and isinstance(target, DeviceArray):
+        for number, within, box in array.split(selection):
+            read_selection(array.shard(number), within, target[box], settings, advance)
+    else:
         left = read_with_gpu(array, selection, target, settings, advance)
         if left is None or left:
             read_with_cpu(array, selection, target, settings, advance, left)
