@@ -105,6 +105,8 @@ def plan_array(
         raise UnsupportedError(
             f"{name!r} has {len(shape)} axes, but Blosc2 holds at most {grids.MAX_RANK}: reshape it"
         )
+    if math.prod(extent or 1 for extent in shape) * dtype.itemsize > grids.MAX_ARRAY_BYTES:
+        raise UnsupportedError(f"{name!r} has shape {shape}, which spans over 1 PiB: reshape it")
     if compression.keep_bits is not None:
         if float_format(dtype) is None:
             compression = Compression(compression.codec, compression.level)

@@ -7,10 +7,9 @@ import math
 
 from gpuarr.errors import UnsupportedError
 from gpuarr.layout.dtypes import MAX_ITEM_BYTES
-from gpuarr.layout.grid import MAX_CHUNK_BYTES, Shape, divide_up
+from gpuarr.layout.grid import MAX_ARRAY_BYTES, MAX_CHUNK_BYTES, Shape, divide_up
 
 MAX_READ_RANK = 32  # HDF5's own limit; gpuarr writes at most `grid.MAX_RANK` axes
-MAX_ARRAY_BYTES = 1 << 50
 # A chunk that is stored takes at least a byte, so only those beyond the file's size count.
 MAX_UNSTORED_CHUNKS = 1 << 24
 MAX_NPY_HEADER_BYTES = 1 << 20

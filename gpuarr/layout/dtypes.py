@@ -1,5 +1,6 @@
 """Which dtypes can be stored, and how a file names them."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,8 @@ def check_storable(dtype: np.dtype) -> None:
             "and 64 MiB: use another dtype"
         )
     try:
-        restored = from_json(to_json(dtype))
+        described = to_json(dtype)  # a field's title can be any object
+        restored = from_json(json.loads(json.dumps(described)) if dtype.names else described)
     except (TypeError, ValueError):
         restored = None
     if restored is None or restored != dtype:
@@ -115,7 +117,7 @@ def replace_leaves(dtype: np.dtype, replace: Callable[[np.dtype], np.dtype]) -> 
         return replace(dtype)
     assert dtype.fields is not None
     description: Any = {
-        "names": [str(name) for name in dtype.names],  # a NumPy string prints as a call
+        "names": dtype.names,
         "formats": [replace_leaves(dtype[name], replace) for name in dtype.names],
         "offsets": [dtype.fields[name][1] for name in dtype.names],
         "itemsize": dtype.itemsize,

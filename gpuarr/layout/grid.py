@@ -13,6 +13,8 @@ MAX_RANK = 16
 BLOCK_BYTES = 128 << 10
 CHUNK_BYTES = 4 << 20
 MAX_CHUNK_BYTES = 1 << 30
+MAX_ARRAY_BYTES = 1 << 50  # counting an empty axis as one
+_MOST_TRIES = 10_000  # an empty array's other axes can be of any length
 
 
 def divide_up(a: int, b: int) -> int:
@@ -107,7 +109,8 @@ class Grid:
 def _even_part(extent: int, longest: int) -> int:
     """A part of at most `longest` that wastes little or no padding on `extent`."""
     fewest = divide_up(extent, longest)
-    exact = (parts for parts in range(fewest, fewest + fewest // 3 + 1) if extent % parts == 0)
+    most = fewest + min(fewest // 3, _MOST_TRIES)
+    exact = (parts for parts in range(fewest, most + 1) if extent % parts == 0)
     return divide_up(extent, next(exact, fewest))
 
 

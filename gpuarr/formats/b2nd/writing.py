@@ -14,7 +14,7 @@ from gpuarr.formats import frames
 from gpuarr.formats.files import Storage
 from gpuarr.formats.manifest import FORMAT_VERSION, MANIFEST_NAME, Manifest
 from gpuarr.formats.stored import ChunkSink
-from gpuarr.layout.dtypes import bits_dtype, is_extension, replace_leaves
+from gpuarr.layout.dtypes import bits_dtype, is_extension
 from gpuarr.layout.grid import Shape
 
 # In the header: a second sign, beside the manifest, that the file is gpuarr's.
@@ -27,10 +27,24 @@ _MAX_MIRRORED = 1000
 
 
 def dtype_text(dtype: np.dtype) -> str:
+    """Loading compares this text, so it cannot be NumPy's own, which varies between versions."""
     if is_extension(dtype):
         return str([(dtype.name, bits_dtype(dtype).str)])
-    plain = replace_leaves(dtype, lambda leaf: bits_dtype(leaf) if is_extension(leaf) else leaf)
-    return plain.str if plain.names is None else str(plain)
+    return dtype.str if dtype.names is None else ascii(_describe(dtype))
+
+
+def _describe(dtype: np.dtype) -> Any:
+    if dtype.subdtype is not None:
+        return _describe(dtype.base), dtype.shape
+    if dtype.names is None:
+        return (bits_dtype(dtype) if is_extension(dtype) else dtype).str
+    assert dtype.fields is not None
+    return {
+        "names": [str(name) for name in dtype.names],  # a NumPy string would print as a call
+        "formats": [_describe(dtype[name]) for name in dtype.names],
+        "offsets": [dtype.fields[name][1] for name in dtype.names],
+        "itemsize": dtype.itemsize,
+    }
 
 
 def build_header(spec: ArraySpec, chunks_bytes: int = 0, frame_bytes: int = 0) -> bytearray:
