@@ -21,7 +21,7 @@ SUFFIXES = (".h5", ".b2nd")
 CODECS = ("auto", "zstd", "lz4", "gzip", "none")
 CONTENTS = ("noise", "zeros", "sparse", "constant", "few values", "ramp", "repeats")
 
-GPU_DTYPES = [np.dtype(code) for code in ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"]]
+GPU_DTYPES = [np.dtype(code) for code in "?bBhHiIlLefdFD"]
 EXTENSION_DTYPES = [
     np.dtype(getattr(ml_dtypes, name))
     for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2", "int4")
@@ -39,7 +39,8 @@ DTYPES = [
     *GPU_DTYPES,
     *EXTENSION_DTYPES,
     *RECORD_DTYPES,
-    *map(np.dtype, [">i2", ">f8", ">c8", "g", "M8[ns]", ">M8[D]", "m8[3ms]", "S1", "S5", "U3", ">U2", "V3", "V17", "S300"]),
+    *map(np.dtype, (">i2", ">f8", ">c8", "g", "M8[ns]", ">M8[D]", "m8[3ms]")),
+    *map(np.dtype, ("S1", "S5", "U3", ">U2", "V3", "V17", "S300")),
 ]
 
 

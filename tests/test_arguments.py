@@ -34,6 +34,8 @@ def assert_refused(tmp_path, value, options, error, advice):
         ([np.ma.masked_array([1, 2], [0, 1])], TypeError, "getmaskarray"),
         (np.zeros(2, []), UnsupportedError, "0 bytes"),
         (np.zeros((1,) * 17), UnsupportedError, "reshape"),
+        (np.zeros((0, 2**55)), UnsupportedError, "1 PiB"),
+        (np.zeros(2, [(((1, 2), "a"), "u1")]), UnsupportedError, "view it as"),
         ([[1], [1, 2]], TypeError, "Writer"),
         (None, TypeError, "expected an array"),
         ({"x": {"y": ARRAY}}, TypeError, "flatten"),

@@ -120,10 +120,12 @@ def test_buffers_are_freed_as_soon_as_the_error_is(path, monkeypatch, no_gc, sta
 @pytest.mark.parametrize(
     ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_at_any_moment(path, number, error):
+def test_a_signal_at_any_moment(path, monkeypatch, number, error):
     """Sends it at a spread of the function calls that the main thread makes."""
     gpuarr.save(OLD, path)
     before, stopped = resources(), 0
+    ignored = []  # Python itself drops what a finalizer raises
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: ignored.append(report.exc_type))
 
     def save(signal_at):
         calls = itertools.count()
@@ -142,7 +144,7 @@ def test_a_signal_at_any_moment(path, number, error):
     for signal_at in range(0, save(None), 13):
         gpuarr.save(OLD, path, sync=False)
         try:
-            assert save(signal_at) <= signal_at, "the signal was lost"
+            assert save(signal_at) <= signal_at or ignored.pop() is error
         except error:
             stopped += 1
         assert resources() == before and os.listdir(path.parent) == [path.name]

@@ -82,7 +82,9 @@ def test_a_broadcast_of_more_than_2_to_the_32_elements(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "shape", [(), (0,), (3, 0), (0, 3), (2**40, 0), (1, 1_100_001), (1_100_001, 1)], ids=str
+    "shape",
+    [(), (0,), (3, 0), (0, 3), (2**40, 0), (0, 2**48 - 59), (1, 1_100_001), (1_100_001, 1)],
+    ids=str,
 )
 def test_odd_shapes(path, shape):
     array = filled(shape, "f4", "sparse")

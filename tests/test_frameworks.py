@@ -16,7 +16,18 @@ def torch():
 
 
 @pytest.mark.parametrize(
-    "name", ["bool", "uint8", "uint16", "int64", "float16", "bfloat16", "float8_e4m3fn", "float64", "complex64"]
+    "name",
+    [
+        "bool",
+        "uint8",
+        "uint16",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float8_e4m3fn",
+        "float64",
+        "complex64",
+    ],
 )
 def test_tensors_of_each_dtype(tmp_path, torch, name):
     path, dtype = tmp_path / "a.h5", np.dtype(getattr(ml_dtypes, name, name))

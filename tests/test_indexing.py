@@ -38,7 +38,10 @@ def check_key(lazy, array, key, rng):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_keys_on_random_arrays(path, seed, small_grid):
-    rng, dtypes = np.random.default_rng(seed), list(map(np.dtype, ["u1", ">i2", "f4", "c16", "V3", "V600"]))
+    rng, dtypes = (
+        np.random.default_rng(seed),
+        list(map(np.dtype, ["u1", ">i2", "f4", "c16", "V3", "V600"])),
+    )
     for _ in range(30):
         array = random_array(rng, dtypes, ranks=(0, 1, 2, 2, 3, 3, 4, 6))
         chunks = random_chunks(rng, array.shape)

@@ -115,6 +115,16 @@ def test_h5py_reads_the_values_of_ieee_like_floats(tmp_path, dtype):
     assert np.array_equal(read_with_stock(tmp_path / "a.h5"), array.astype("f4"), equal_nan=True)
 
 
+def test_the_text_of_a_record_dtype_is_fixed(tmp_path):
+    """Loading checks it, so a change would make earlier files look damaged."""
+    gpuarr.save(np.zeros(1, [("ñ", "?"), ("at", ">f4", (2,))]), tmp_path / "a.b2nd")
+    text = (
+        rb"{'names': ['\xf1', 'at'], 'formats': ['|b1', ('>f4', (2,))], "
+        rb"'offsets': [0, 1], 'itemsize': 9}"
+    )
+    assert text in (tmp_path / "a.b2nd").read_bytes()
+
+
 def test_gzip_needs_no_plugin(tmp_path):
     gpuarr.save(np.arange(10), tmp_path / "a.h5", codec="gzip")
     source = "import h5py, sys; print(h5py.File(sys.argv[1])['data'][7:])"
