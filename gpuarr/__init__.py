@@ -4,15 +4,19 @@ gpuarr.save(matrix, "matrix.h5")
 matrix = gpuarr.load("matrix.h5", device=0)
 """
 
+from typing import TYPE_CHECKING, Any
+
 from gpuarr import dask as dask  # not in __all__, where it would hide Dask itself
 from gpuarr.datasets.dataset import Dataset
 from gpuarr.datasets.loader import Loader
-from gpuarr.datasets.packing.pack import PackReport, pack
 from gpuarr.errors import CorruptFileError, DeviceError, GpuarrError, UnsupportedError
 from gpuarr.file import Array, File, open
 from gpuarr.loading import load, verify
 from gpuarr.saving import Report, save
 from gpuarr.writer import Writer
+
+if TYPE_CHECKING:
+    from gpuarr.datasets.packing.pack import PackReport, pack
 
 __version__ = "0.1.0"
 
@@ -34,3 +38,16 @@ __all__ = [
     "save",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Packing is imported on first use, to keep `import gpuarr` quick."""
+    if name in ("pack", "PackReport"):
+        from gpuarr.datasets.packing import pack as module
+
+        return getattr(module, name)
+    raise AttributeError(f"module 'gpuarr' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

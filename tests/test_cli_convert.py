@@ -166,6 +166,15 @@ def test_ragged_rows_go_only_to_hdf5(run):
     assert gpuarr.load("out.h5", "cpu") == rows
 
 
+def test_a_sharded_array_becomes_one_file(run):
+    values = np.arange(600.0).reshape(20, 30)
+    array = pytest.importorskip("dask.array").from_array(values, chunks=(10, 15))
+    gpuarr.dask.save(array, "in.h5")
+    assert "4 shards" in run("info in.h5").out
+    assert run("convert in.h5 out.b2nd").status == 0
+    assert_same(blosc2.open("out.b2nd")[...], values)
+
+
 def test_nothing_is_replaced_without_force_or_by_a_failure(run):
     gpuarr.save(np.arange(3), "a.h5")
     gpuarr.save(np.ones(1, ml_dtypes.bfloat16), "odd.h5")

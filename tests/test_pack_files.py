@@ -57,6 +57,17 @@ def test_the_embeddings_example_runs(capsys):
     assert "from protein0.pt to protein299.pt" in capsys.readouterr().out
 
 
+def test_the_benchmark_runs_and_checks_its_results(tmp_path):
+    from bench.options import Options
+    from bench.report import Report
+    from bench.suites import pack
+
+    report = Report("pack", tmp_path)
+    pack.run(Options(tmp_path, mib=0.05, repeats=1), report)
+    assert report.failures == []
+    assert [target.as_stated for target in report.targets] == [False] * 3
+
+
 def test_a_folder_packs_in_natural_order_without_hidden_files(folder, out):
     names = ["a/2.jpg", "a/10.jpg", "a-b.jpg", "B1.jpg", "b02.jpg", "b2.jpg", "b10.jpg", "é.jpg"]
     write_files(folder, *names, ".DS_Store", "a/._2.jpg", ".git/x", "Thumbs.db", "__MACOSX/y")

@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 from gpuarr.cli.text import say, say_json, say_table
+from gpuarr.datasets.packing.partial import pack_state
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.files import as_path
 from gpuarr.formats.opening import open_stored
@@ -34,8 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def is_unfinished_pack(file: StoredFile) -> bool:
-    state = file.attrs.get("pack")
-    return isinstance(state, dict) and state.get("finished") is False
+    state = pack_state(file.attrs)
+    return state is not None and not state["finished"]
 
 
 def _describe_file(file: StoredFile) -> dict[str, Any]:
@@ -89,7 +90,7 @@ def _show(facts: dict[str, Any]) -> None:
     origin = "by gpuarr" if facts["written_by_gpuarr"] else "by another program"
     say(
         f"{facts['path']}: {facts['format']}, written {origin}, {format_bytes(facts['raw_bytes'])} "
-        f"stored in {format_bytes(facts['stored_bytes'])} ({facts['ratio']:.3g}x)"
+        f"stored in {format_bytes(facts['stored_bytes'])} ({_ratio(facts['ratio'])})"
     )
     if facts["unfinished_pack"]:
         say("This pack is unfinished: run the same pack again to complete it.")
@@ -116,9 +117,13 @@ def _row(array: dict[str, Any]) -> list[str]:
         _extents(array["chunks"] or ()) or "-",
         format_bytes(array["raw_bytes"]),
         "-" if stored is None else format_bytes(stored),
-        "-" if ratio is None else f"{ratio:.3g}x",
+        "-" if ratio is None else _ratio(ratio),
         _coding(array),
     ]
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.3g}x"
 
 
 def _extents(extents: Any) -> str:

@@ -8,6 +8,9 @@ from typing import Any
 import gpuarr
 from gpuarr.cli import options
 from gpuarr.cli.text import complain, say
+from gpuarr.datasets.packing.listing import list_location, may_be_glob
+from gpuarr.datasets.packing.partial import own_files
+from gpuarr.datasets.packing.readers import is_array_file
 from gpuarr.formats.files import as_path
 
 
@@ -32,7 +35,12 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add("--shuffle", action="store_true", help="store the rows in a random order")
     add("--seed", type=int, default=0, metavar="N", help="for --shuffle; default: 0")
     add("--ragged", action="store_true", default=None, help="let the arrays differ in length")
-    add("--workers", type=options.count, metavar="N", help="reads in flight; default: 64")
+    add(
+        "--workers",
+        type=options.count,
+        metavar="N",
+        help="reads in flight; default: 64 if they are slow",
+    )
     add(
         "--on-error",
         choices=("raise", "skip"),
@@ -71,22 +79,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _merge(sources: list[str], output: str) -> set[str]:
     """A set, so that a glob which the shell expanded packs in the same order as a quoted one."""
-    from gpuarr.datasets.packing.listing import list_location, may_be_glob
-    from gpuarr.datasets.packing.partial import own_files
-
     paths: set[str] = set()
     for source in sources:
-        # A suffix spares asking a slow drive about each file.
-        if may_be_glob(source) or (not _has_array_suffix(source) and os.path.isdir(source)):
+        # Asking a slow drive about each of thousands of files would take long.
+        if may_be_glob(source) or (not is_array_file(source) and os.path.isdir(source)):
             listing = list_location(source, own_files(output))
             paths.update(map(listing.path, listing.names))
         else:
             paths.add(source)
     return paths
-
-
-def _has_array_suffix(path: str) -> bool:
-    return path.lower().endswith((".pt", ".pth", ".npy", ".npz", ".safetensors"))
 
 
 def _read_labels(path: str) -> dict[str, Any]:

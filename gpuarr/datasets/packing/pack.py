@@ -26,7 +26,7 @@ from gpuarr.saving import Report
 from gpuarr.writer import Writer
 
 _LOOK_AHEAD_SAMPLES = 256
-_LOOK_AHEAD_BYTES = 64 << 20
+_LOOK_AHEAD_BYTES = 32 << 20
 _SHUFFLE_STEP_BYTES = 32 << 20
 
 
@@ -77,7 +77,7 @@ def pack(
         labels: "folder", or a mapping from files' names or samples' positions to labels. Text
             labels are stored as indices into `attrs["classes"]`.
         shuffle: Store the rows in a random order, fixed by `seed`.
-        workers: Reads in flight. By default 64 for files that are slow to read, and 1 for a dataset.
+        workers: Reads in flight. By default 1, or 64 once files prove slow to read.
         resume: Go on from an interrupted pack, unless its sources or options have changed.
         on_error: For an unreadable or misshapen sample, "raise" stops and keeps the work so far,
             and "skip" lists it in the report.

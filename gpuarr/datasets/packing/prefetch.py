@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 Reserve = Callable[[int], None]
 
-_BUDGET_BYTES = 128 << 20
+_BUDGET_BYTES = 64 << 20
 _THREAD_COST_SECONDS = 100e-6  # of handing one item to a thread, under the GIL
 _PATIENCE_SECONDS = 0.015
 

@@ -23,6 +23,10 @@ _MOST_KEYS_NAMED = 30
 Key = tuple[Any, ...]
 
 
+def is_array_file(name: str) -> bool:
+    return name.lower().endswith(tuple(_READERS))
+
+
 def read_value(name: str, data: bytes, key: Key) -> Any:
     """The suffix picks the reader. A file that has none is its bytes."""
     reader = _READERS.get(os.path.splitext(name)[1].lower())
