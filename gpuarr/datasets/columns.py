@@ -12,15 +12,18 @@ from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.stored import StoredArray
 from gpuarr.layout.dtypes import bits_dtype
 from gpuarr.layout.grid import CHUNK_BYTES, Shape
-from gpuarr.layout.selection import Pieces, as_array, everything
+from gpuarr.layout.selection import as_array, everything
 
 Column = StoredArray | StoredRagged
+Allocate = Callable[[Shape, np.dtype], np.ndarray]
 Rows = range | np.ndarray  # numbers of rows in the file, in any order; an array is int64
 
 LENGTHS_SUFFIX = "_lengths"
 # Index arithmetic takes several words for each row, so it works on this many at a time.
 ROWS_AT_ONCE = 1 << 18
+# A read can be stopped between pieces. Ragged ones end inside a chunk, which costs a seek.
 _PIECE_BYTES = 4 * CHUNK_BYTES
+_RAGGED_PIECE_BYTES = 16 * CHUNK_BYTES
 # From this length on, a Python step for each row costs less than an index for each item.
 _LONG_ROW = 256
 
@@ -33,7 +36,7 @@ class Stopped(Exception):
 class Workspace:
     """Where a read gets its memory, and how it learns that it should give up."""
 
-    allocate: Callable[[Shape, np.dtype], np.ndarray] = np.empty
+    allocate: Allocate = np.empty
     stopped: Callable[[], bool] = lambda: False
 
     def check(self) -> None:
@@ -47,8 +50,8 @@ class Loaded(Protocol):
     def rows(self, indices: np.ndarray) -> Any:
         """A sequence with one item for each row."""
 
-    def batch(self, indices: np.ndarray, pad: np.ndarray | None) -> dict[str, Any]:
-        """This array's entries in a batch."""
+    def batch(self, indices: np.ndarray, pad: Any, allocate: Allocate) -> dict[str, Any]:
+        """This array's entries in a batch. `pad` is None unless it `is_padded`."""
 
 
 def is_padded(column: Column) -> bool:
@@ -86,28 +89,36 @@ def load_rows(column: Column, rows: Rows, workspace: Workspace) -> Loaded:
     return _DenseRows(column, rows, places, workspace)
 
 
+def _take(bits: np.ndarray, indices: np.ndarray, allocate: Allocate) -> np.ndarray:
+    out = allocate((*indices.shape, *bits.shape[1:]), bits.dtype)
+    return bits.take(indices, 0, out, "wrap")  # the default mode would go through a copy
+
+
 class _DenseRows:
     def __init__(
         self, array: StoredArray, rows: Rows, places: np.ndarray | None, workspace: Workspace
     ) -> None:
         self._array, self._places = array, places
-        self._bits = workspace.allocate((len(rows), *array.shape[1:]), bits_dtype(array.dtype))
+        holder = array.dtype if array.dtype.hasobject else bits_dtype(array.dtype)
+        self._bits = workspace.allocate((len(rows), *array.shape[1:]), holder)
         if not self._bits.size:
             return
-        grid, inner = array.grid, everything(array.shape[1:])
-        most_chunks = max(1, _PIECE_BYTES // grid.chunk_bytes)
+        most_chunks = max(1, _PIECE_BYTES // array.grid.chunk_bytes)
         for first, group in in_groups(rows):
-            for piece, box in Pieces((group, *inner), grid.chunks).cut(most_chunks):
+            selection = (group, *everything(array.shape[1:]))
+            array.prepare(selection)
+            for piece, box in array.cut(selection, most_chunks):
                 workspace.check()
                 array.read(piece, self._bits[first:][box])
 
-    def rows(self, indices: np.ndarray) -> np.ndarray:
+    def rows(self, indices: np.ndarray, allocate: Allocate = np.empty) -> Any:
         if self._places is not None:
             indices = self._places[indices]
-        return self._bits.take(indices, axis=0).view(self._array.dtype)
+        taken = _take(self._bits, indices, allocate)
+        return list(taken) if taken.dtype.hasobject else taken.view(self._array.dtype)
 
-    def batch(self, indices: np.ndarray, pad: np.ndarray | None) -> dict[str, Any]:
-        return {self._array.name: self.rows(indices)}
+    def batch(self, indices: np.ndarray, pad: Any, allocate: Allocate) -> dict[str, Any]:
+        return {self._array.name: self.rows(indices, allocate)}
 
 
 class _RaggedRows:
@@ -123,10 +134,12 @@ class _RaggedRows:
         self._edges = np.cumsum(edges, out=edges)
 
         values = column.values
-        self._bits = workspace.allocate((edges[-1], *values.shape[1:]), bits_dtype(values.dtype))
-        piece_steps = values.grid.chunks[0] * max(1, _PIECE_BYTES // values.grid.chunk_bytes)
+        shape = (int(edges[-1]) + 1, *values.shape[1:])  # the last step is for padding
+        self._bits = workspace.allocate(shape, bits_dtype(values.dtype))
+        piece_steps = max(1, _RAGGED_PIECE_BYTES // max(1, column.step_bytes))
         for first, group in in_groups(starts):
-            inner = np.flatnonzero(np.diff(as_array(group) // piece_steps)) + first + 1
+            pieces = edges[first:][: len(group)] // piece_steps
+            inner = np.flatnonzero(np.diff(pieces)) + first + 1
             for begin, end in itertools.pairwise([first, *inner.tolist(), first + len(group)]):
                 workspace.check()
                 stops = starts[begin:end] + np.diff(edges[begin : end + 1])
@@ -141,20 +154,21 @@ class _RaggedRows:
             joined = self._bits.take(shifts + np.arange(len(shifts)), axis=0)
         return self._column.split(joined.view(self._column.values.dtype), lengths)
 
-    def batch(self, indices: np.ndarray, pad: np.ndarray | None) -> dict[str, Any]:
+    def batch(self, indices: np.ndarray, pad: Any, allocate: Allocate) -> dict[str, Any]:
         name = self._column.name
         if pad is None:
             return {name: self.rows(indices)}
         starts, lengths = self._spans(indices)
         pad, longest = pad.view(self._bits.dtype), int(lengths.max())
         if self._is_long(lengths):
-            padded = np.empty((len(indices), longest, *self._bits.shape[1:]), pad.dtype)
+            padded = allocate((len(indices), longest, *self._bits.shape[1:]), pad.dtype)
             for target, row in zip(padded, self._slices(starts, lengths), strict=True):
                 target[: len(row)], target[len(row) :] = row, pad
         else:
             steps = np.arange(longest)
-            padded = self._bits.take(starts[:, None] + steps, axis=0, mode="clip")
-            padded[steps >= lengths[:, None]] = pad
+            self._bits[-1] = pad  # every thread writes the same
+            sources = np.where(steps < lengths[:, None], starts[:, None] + steps, -1)
+            padded = _take(self._bits, sources, allocate)
         return {name: padded.view(self._column.dtype), name + LENGTHS_SUFFIX: lengths}
 
     def _spans(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -56,8 +56,8 @@ def plan_reads(columns: Sequence[Column], rows: Rows, buffer: int) -> Plan:
         spare -= surveys[0].total
         held.append(surveys.pop(0).column.name)
     window_bytes = max(1, spare // 2)  # one window is read while the other is served
-    run_bytes = _run_bytes(surveys, window_bytes)
     row_bytes = _row_bytes(surveys, count, step)
+    run_bytes = _run_bytes(surveys, int(row_bytes.before(count)), window_bytes)
     run_starts = surveys[-1].chunk_starts
     if len(run_starts) * run_bytes < row_bytes.before(count):
         run_starts = np.arange(0, count, step)  # chunks are longer than runs
@@ -71,22 +71,22 @@ def _row_bytes(surveys: Sequence[_Survey], count: int, step: int) -> RowBytes:
     return RowBytes(_INDEX_BYTES + sum(s.row_bytes.each for s in surveys), ragged, step)
 
 
-def _run_bytes(surveys: Sequence[_Survey], window_bytes: int) -> int:
+def _run_bytes(surveys: Sequence[_Survey], memory_bytes: int, window_bytes: int) -> int:
     """The last survey is of the largest array, whose runs start where its chunks do."""
     arrays = [s.column.offsets for s in surveys if isinstance(s.column, StoredRagged)]
     arrays += [bulk(survey.column) for survey in surveys[:-1]]
     # A run that starts inside a chunk needs the chunk's head first.
     seeks = 1 + sum(1 + (_stored_chunk_bytes(array) > _SHORT_SKIP_BYTES) for array in arrays)
-    raw = sum(survey.total for survey in surveys)
     stored = sum(
         s.total * _stored_chunk_bytes(bulk(s.column)) // bulk(s.column).grid.chunk_bytes
         for s in surveys
     )
-    wanted = seeks * _STORED_BYTES_PER_SEEK * max(raw, 1) // max(stored, 1)
-    # Mixing comes first, where the buffer is small or the data shrinks a lot.
-    if wanted <= min(window_bytes // 4, _LONG_RUN_BYTES):
-        return wanted
-    return max(1, min(wanted, window_bytes // 8))
+    wanted = seeks * _STORED_BYTES_PER_SEEK * memory_bytes // max(stored, 1)
+    # A window mixes at least eight runs, or four where that makes them long enough to matter.
+    longest = window_bytes // 8
+    if window_bytes // 4 >= CHUNK_BYTES:
+        longest = max(longest, min(window_bytes // 4, _LONG_RUN_BYTES))
+    return max(1, min(wanted, longest))
 
 
 def _stored_chunk_bytes(array: StoredArray) -> int:

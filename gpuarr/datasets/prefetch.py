@@ -4,7 +4,6 @@ One thread reads, so that the disk sees a single stream; the others make batches
 consumer hands out work, so no thread ever waits for it, and an abandoned pass just falls idle.
 """
 
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +15,11 @@ import numpy as np
 
 from gpuarr.datasets import order
 from gpuarr.datasets.columns import Column, Loaded, Rows, Workspace, load_rows
+from gpuarr.datasets.memory import Arena, Recycler
 from gpuarr.datasets.planning import Plan
-from gpuarr.layout.grid import Shape
 from gpuarr.layout.selection import Positions
 
 Result = TypeVar("Result")
-
-_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -44,28 +41,6 @@ class _Window:
     streamed: dict[str, Loaded]
 
 
-class _Arena:
-    """A window's memory. Fresh memory for each would cost a page fault for every page."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._used = size, 0
-        self._memory: np.ndarray | None = None
-
-    def emptied(self) -> Self:
-        self._used = 0
-        return self
-
-    def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        start, size = self._used, math.prod(shape) * dtype.itemsize
-        if not size or start + size > self._size:  # one batch can be larger than a window should
-            self._memory = None
-            return np.empty(shape, dtype)
-        if self._memory is None:
-            self._memory = np.empty(self._size, np.uint8)
-        self._used += size + -size % _ALIGNMENT
-        return self._memory[start : start + size].view(dtype).reshape(shape)
-
-
 class Prefetcher(Generic[Result]):
     """Gives `finish(batch)` for each batch from `first` on, within a `with` block."""
 
@@ -80,9 +55,10 @@ class Prefetcher(Generic[Result]):
         self._source, self._epoch, self._finish = source, epoch, finish
         self._taken = self._started = first
         self._planned: Iterator[range] = (w for w in epoch.windows() if w.stop > first)
-        self._free = [_Arena(source.plan.layout.window_bytes or 0) for _ in range(2)]
-        self._windows: deque[tuple[range, Future[_Window], _Arena]] = deque()
+        self._free = [Arena(source.plan.layout.window_bytes or 0) for _ in range(2)]
+        self._windows: deque[tuple[range, Future[_Window], Arena]] = deque()
         self._batches: deque[Future[Result]] = deque()
+        self._recyclers = {column.name: Recycler() for column in source.columns}
         self._stop = threading.Event()
         self._own_threads: set[threading.Thread] = set()
         self._reader, self._workers = self._pool(1), self._pool(threads)
@@ -101,6 +77,7 @@ class Prefetcher(Generic[Result]):
                 pool.shutdown()
         for queue in (self._batches, self._windows, self._free):
             queue.clear()
+        self._recyclers = {}
 
     def start(self, depth: int) -> None:
         """Have up to `depth` batches in the making, and the next window read."""
@@ -128,7 +105,7 @@ class Prefetcher(Generic[Result]):
         own = self._own_threads
         return ThreadPoolExecutor(threads, "gpuarr", lambda: own.add(threading.current_thread()))
 
-    def _read(self, batches: range, arena: _Arena) -> _Window:
+    def _read(self, batches: range, arena: Arena) -> _Window:
         source, stopped = self._source, self._stop.is_set
         positions, picks = self._epoch.rows(batches)
         streamed = {}
@@ -155,9 +132,10 @@ class Prefetcher(Generic[Result]):
         picks = window.picks[start:stop]
         positions = order.pick(window.positions, picks)
         batch: dict[str, Any] = {}
-        for name in (column.name for column in source.columns):
+        for name, recycler in self._recyclers.items():
+            pad = source.pads.get(name)
             if name in window.streamed:
-                batch |= window.streamed[name].batch(picks, source.pads.get(name))
+                batch |= window.streamed[name].batch(picks, pad, recycler.allocate)
             else:
-                batch |= source.held[name].batch(positions, source.pads.get(name))
+                batch |= source.held[name].batch(positions, pad, recycler.allocate)
         return self._finish(batch)

@@ -72,7 +72,9 @@ class Feed:
             if place.gpu is not None:
                 outbound[name], parcel.values[name] = array, None
             elif place.framework:
-                parcel.values[name] = place.finish(np.require(array, None, "CW"), array.dtype)
+                if not array.flags.writeable or min(array.strides, default=0) < 0:
+                    array = array.copy()  # PyTorch takes neither
+                parcel.values[name] = place.finish(array, array.dtype)
         if outbound:
             self._pin(parcel, outbound)
         return parcel
