@@ -206,9 +206,8 @@ class Writer:
             if self._table is not None:
                 self._table = None
                 try:
-                    if not self._held.is_new:
-                        with contextlib.suppress(OSError, GpuarrError):  # the next open will
-                            self._appender.roll_back()
+                    with contextlib.suppress(OSError, GpuarrError):  # the next open will
+                        self._appender.roll_back()
                 finally:
                     self._held.release()
 

@@ -12,7 +12,7 @@ import pytest
 
 import gpuarr
 from gpuarr.formats import files
-from tests.samples import exit_code, filled, start_child
+from tests.samples import exit_code, filled, run_python, start_child
 from tests.test_writer_crashes import intercepting
 from tests.writer_checks import assert_holds, assert_rows, sample_rows, take_rows
 
@@ -90,6 +90,25 @@ def test_a_forked_child_neither_writes_nor_keeps_the_lock(path):
     assert list(map(exit_code, children)) == [0, 0]
     assert_holds(path, ROWS)
     os.close(ready), os.close(release)
+
+
+def test_processes_exit_cleanly_with_a_writer_left_open(path):
+    gpuarr.save(np.arange(3.0), path)
+    script = """
+        import os, sys, threading, time
+        import numpy as np, gpuarr
+
+        writer = gpuarr.Writer(sys.argv[1], "a")
+        writer.append(np.zeros(2_000_000))
+        if not (child := os.fork()):
+            sys.exit()
+        assert os.waitpid(child, 0)[1] == 0
+        writer.commit()
+        writer.append(np.ones(2_000_000))
+        threading.Thread(target=lambda held: time.sleep(99), args=(writer,), daemon=True).start()
+    """
+    run_python(script, path)
+    assert_holds(path, np.concatenate([np.arange(3.0), np.zeros(2_000_000)]))
 
 
 def test_the_lock_dies_with_the_writer_though_its_child_lives(path):

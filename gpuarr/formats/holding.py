@@ -85,8 +85,10 @@ class HeldFile:
 
     def check_undisturbed(self) -> None:
         """The last defence where there are no locks, or a program ignores them."""
+        if self.is_new:
+            return
         status = os.fstat(self.file.descriptor)
-        if not self.is_new and (status.st_size != self._size or not status.st_nlink):
+        if status.st_size != self._size or not status.st_nlink:
             raise self.disturbed()
 
     def publish(self) -> None:

@@ -85,6 +85,8 @@ class B2ndAppender:
 
     def roll_back(self) -> None:
         held, start = self._held, self._header[:CHANGING_HEADER_BYTES]
+        if held.is_new:
+            return
         if held.read_at(0, len(start)) != start:  # a write of the header failed part-way
             held.write_at(0, start)
             held.flush()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import weakref
 from collections.abc import Iterator
 
 import h5py
@@ -24,12 +25,14 @@ _SPARE_MANIFEST_BYTES = 64
 
 
 class Hdf5Appender:
-    """An `Appender`. HDF5 is open only within `editing`, so a fork or an exit finds it closed."""
+    """An `Appender`. HDF5 has the file open from the first edit until the commit."""
 
     format = "hdf5"
 
     def __init__(self, held: HeldFile) -> None:
         self._held = held
+        self._closer: weakref.finalize | None = None
+        self._datasets: dict[str, h5d.DatasetID] = {}
         self.manifest = None if held.is_new else self._recover()
         self._next = self.manifest
         self._created = {spec.name for spec in self.manifest.arrays} if self.manifest else set()
@@ -58,20 +61,22 @@ class Hdf5Appender:
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
         self._held.check_undisturbed()
-        self._bridge = Bridge(self._transaction)
-        self._hdf5 = self._bridge.open("r+" if self._transaction.size() else "w")
         try:
-            if not (self._held.is_new or self._held.has_lock):
-                self._check_no_rival_committed()
+            if self._closer is None:
+                self._open()
             yield
-            self._hdf5.close()
-        except BaseException as error:
-            with contextlib.suppress(Exception):
-                self._hdf5.close()
-            if isinstance(error, Exception):
-                self._bridge.check()  # after a failed write, HDF5's complaints are only echoes
+        except Exception:
+            self._bridge.check()  # after a failed write, HDF5's complaints are only echoes
             raise
         self._bridge.check()
+
+    def _open(self) -> None:
+        self._bridge = Bridge(self._transaction)
+        self._hdf5 = self._bridge.open("r+" if self._transaction.size() else "w")
+        # HDF5 crashes if it has to close the file after Python has shut down.
+        self._closer = weakref.finalize(self, _abandon, self._hdf5, self._transaction)
+        if not (self._held.is_new or self._held.has_lock):
+            self._check_no_rival_committed()
 
     def _check_no_rival_committed(self) -> None:
         """A commit can leave the file's size as it was."""
@@ -81,12 +86,13 @@ class Hdf5Appender:
 
     def resize(self, spec: ArraySpec) -> ChunkSink:
         if spec.name in self._created:
-            dataset = h5d.open(self._hdf5.id, spec.name.encode())
-            dataset.set_extent(spec.shape)
+            if spec.name not in self._datasets:
+                self._datasets[spec.name] = h5d.open(self._hdf5.id, spec.name.encode())
+            self._datasets[spec.name].set_extent(spec.shape)
         else:
-            dataset = create_dataset(self._hdf5, spec)
+            self._datasets[spec.name] = create_dataset(self._hdf5, spec)
             self._created.add(spec.name)
-        return DatasetSink(spec, dataset, self._bridge)
+        return DatasetSink(spec, self._datasets[spec.name], self._bridge)
 
     def describe(self, manifest: Manifest) -> None:
         _write_manifest(self._hdf5, manifest.encode())
@@ -103,12 +109,26 @@ class Hdf5Appender:
         self._next = manifest
 
     def commit(self) -> None:
-        assert self._next is not None
+        with self.editing():
+            self._datasets.clear()
+            self._hdf5.close()
+        assert self._next is not None and self._closer is not None
+        self._closer.detach()
+        self._closer = None
         self._transaction.commit(self._next.uuid)
         self.manifest = self._next
 
     def roll_back(self) -> None:
-        journal.roll_back(self._held)
+        if self._closer is not None:
+            self._closer()
+        if not self._held.is_new:
+            journal.roll_back(self._held)
+
+
+def _abandon(hdf5: h5py.File, transaction: journal.Transaction) -> None:
+    transaction.abandoned = True
+    with contextlib.suppress(Exception):
+        hdf5.close()
 
 
 def _write_manifest(hdf5: h5py.File, text: bytes) -> None:

@@ -134,6 +134,7 @@ class Transaction:
         self.path, self._file = file.path, file
         self._size = self._committed_size = file.size()
         self._pages: dict[int, bytearray] = {}
+        self.abandoned = False  # what HDF5 writes as it closes is then dropped
 
     def size(self) -> int:
         return self._size
@@ -148,6 +149,8 @@ class Transaction:
         )
 
     def write_at(self, offset: int, data: Any) -> None:
+        if self.abandoned:
+            return
         view = memoryview(data).cast("B")
         end = offset + len(view)
         for at in self._page_offsets(offset, len(view)):
