@@ -63,9 +63,9 @@ def held() -> Iterator[None]:
             check()
 
 
-def check() -> None:
-    """Raise the interrupt that is being held for this thread, if any."""
+def check(kind: type[BaseException] = BaseException) -> None:
+    """Raise the interrupt that is being held for this thread, if there is one of this kind."""
     error = _held.error
-    if error is not None:
+    if isinstance(error, kind):
         _held.error = None
         raise error
