@@ -1,5 +1,6 @@
 """Chunks compressed by stock Blosc2: the `general` recipe, and codecs named by the user."""
 
+import itertools
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,12 @@ import numpy as np
 
 from gpuarr import _native
 from gpuarr.errors import UnsupportedError
+
+# In a Blosc2 chunk's header.
+_HEADER_BYTES = 32
+_COPIED_FLAG = 2
+_FILTERS = slice(16, 22)
+_DELTA_FILTER = 3
 
 _MOST_STREAMS = 16  # Blosc2 splits a block into no more
 
@@ -79,9 +86,27 @@ def padded_blocks(data: np.ndarray, layout: _native.ChunkLayout) -> np.ndarray:
 def adopt(
     chunk: bytes, layout: _native.ChunkLayout, salt: int, index: int, filled: int, out: np.ndarray
 ) -> int:
+    # BLOSC_* environment variables override the settings that `compress` gives.
     try:
+        if _DELTA_FILTER in chunk[_FILTERS]:
+            raise ValueError("Blosc2's delta filter would make blocks depend on each other")
+        chunk = _with_blocks_in_order(chunk, layout.block_of(filled - 1) + 1)
         return _native.adopt(layout, salt, index, chunk, filled, out)
     except ValueError as error:
         raise UnsupportedError(
             f"{error}. Unset any BLOSC_* environment variables, which override its settings."
         ) from error
+
+
+def _with_blocks_in_order(chunk: bytes, blocks: int) -> bytes:
+    """Under BLOSC_NTHREADS, Blosc2 stores blocks in the order in which its threads finish."""
+    if chunk[2] & _COPIED_FLAG or len(chunk) < _HEADER_BYTES + 4 * blocks:
+        return chunk  # it has no table of blocks
+    starts = np.frombuffer(chunk, "<i4", blocks, _HEADER_BYTES).tolist()
+    if starts == (ascending := sorted(starts)):
+        return chunk
+    ends = dict(itertools.pairwise([*ascending, len(chunk)]))
+    parts = [chunk[start : ends[start]] for start in starts]
+    table = np.cumsum([ascending[0], *map(len, parts[:-1])]).astype("<i4")
+    header, table_end = chunk[:_HEADER_BYTES], _HEADER_BYTES + table.nbytes
+    return b"".join([header, table.tobytes(), chunk[table_end : ascending[0]], *parts])
