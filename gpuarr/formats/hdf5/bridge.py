@@ -26,6 +26,7 @@ class Bridge:
         self._position = 0
         self._process = os.getpid()
         self._failure: BaseException | None = None
+        self._unwritten: list[tuple[int, bytes]] = []  # HDF5 may read these back before it stops
 
     def open(self, mode: str) -> h5py.File:
         return h5py.File(self, mode, libver=None if mode == "r" else LIBVER)
@@ -48,13 +49,19 @@ class Bridge:
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
+        start, stop = self._position, self._position + len(view)
         # HDF5 expects zeros past the end of a file.
         view[:] = self.read(len(view)).ljust(len(view), b"\0")
+        for offset, data in self._unwritten:
+            if (first := max(start, offset)) < (end := min(stop, offset + len(data))):
+                view[first - start : end - start] = data[first - offset : end - offset]
         return len(view)
 
     def write(self, data: Any) -> int:
         view = memoryview(data)
         self._guard(self._storage.write_at, self._position, view)
+        if self._failure is not None:
+            self._unwritten.append((self._position, view.tobytes()))
         self._position += view.nbytes
         return view.nbytes
 

@@ -46,6 +46,7 @@ class Hdf5Builder:
 
     def add(self, spec: ArraySpec) -> ChunkSink:
         dataset = create_dataset(self._file, spec)
+        self._bridge.check()
         if spec.encoding == "scalar":
             return self._scalars.setdefault(spec.name, _ScalarSink(spec, dataset))
         return DatasetSink(spec, dataset, self._bridge)
