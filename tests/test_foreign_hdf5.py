@@ -240,6 +240,31 @@ def test_virtual_dataset_that_is_its_own_source(path):
         gpuarr.load(path)
 
 
+def test_virtual_datasets_that_can_grow(path):
+    write(path.with_name("part0.h5"), X[0], maxshape=(None, 3))
+    with h5py.File(path, "w") as file:
+        layout = h5py.VirtualLayout((5, 3), X.dtype, (None, 3))
+        source = h5py.VirtualSource("part0.h5", "x", (5, 3), maxshape=(None, 3))
+        layout[: h5s.UNLIMITED] = source[: h5s.UNLIMITED]
+        file.create_virtual_dataset("x", layout)
+        options, space = h5p.create(h5p.DATASET_CREATE), file["x"].id.get_space()
+        space.select_hyperslab((0, 0), (h5s.UNLIMITED, 1), (70, 1), (70, 3))
+        options.set_virtual(space, b"part%b.h5", b"x", h5s.create_simple((70, 3)))
+        h5d.create(file.id, b"pattern", h5t.IEEE_F32LE, space, options)
+    assert_reads(path, X[0], "x")
+    with pytest.raises(gpuarr.UnsupportedError, match="by a pattern"):
+        gpuarr.load(path, name="pattern")
+
+
+def test_file_that_is_still_being_written(path):
+    with h5py.File(path, "w", libver="v110") as file:
+        file["x"] = X
+        file.flush()
+        with pytest.raises(gpuarr.CorruptFileError, match="open for write"):
+            gpuarr.load(path)
+        assert_identical(gpuarr.load(path, verify=False), X)
+
+
 def test_values_in_an_external_file(path):
     assert_reads(write(path, external=str(path.with_name("raw"))), X)
 

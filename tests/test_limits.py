@@ -150,6 +150,7 @@ def test_b2nd(tmp_path, claim, error):
         {"dtype": "|V2000000000"},
         {"dtype": {"base": "u1", "shape": [10**30]}},
         {"dtype": "2,("},
+        {"dtype": {"ml_dtypes": 3}},
         {"codec": "unheard of"},
         {"codec": "zstd", "level": 2**40},
     ],

@@ -159,7 +159,7 @@ def test_mutated_hdf5_chunks(options):
     with h5py.File(io.BytesIO(), "w") as file:
         dataset = file.create_dataset("x", data=x, chunks=x.shape, **options).id
         listed, (_, seed) = dataset.get_create_plist(), dataset.read_direct_chunk((0, 0))
-        used = [filters.Filter(*listed.get_filter(n)) for n in range(listed.get_nfilters())]
+        used = tuple(filters.Filter(*listed.get_filter(n)) for n in range(listed.get_nfilters()))
     grid = Grid(x.shape, x.shape, x.itemsize)
     for number in range(ROUNDS):
         data = mutated(seed, random.Random(number))

@@ -46,4 +46,14 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
 }
 
 # What `python -m bench targets` runs.
-TARGET_SUITES = ("reference", "limit", "disk", "threads", "small", "memory", "others", "append")
+TARGET_SUITES = (
+    "reference",
+    "limit",
+    "disk",
+    "threads",
+    "small",
+    "memory",
+    "others",
+    "append",
+    "reading",
+)

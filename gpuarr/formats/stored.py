@@ -1,5 +1,6 @@
 """What every format gives to the read pipeline, and takes from the write pipeline."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import numpy as np
 from gpuarr.errors import CorruptFileError, GpuarrError
 from gpuarr.layout.dtypes import bits_dtype
 from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, Shape, box_shape, plan_chunks
-from gpuarr.layout.selection import Pieces, Selection, from_box, take
+from gpuarr.layout.selection import Pieces, Positions, Selection, from_box, take
 
 if TYPE_CHECKING:
     from gpuarr.formats.ragged import StoredRagged
@@ -94,9 +95,28 @@ class WholeChunkArray(StoredArray):
         """A chunk as `bits_dtype`, with or without its padding."""
 
     def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
-        for part, box in Pieces(selection, self.grid.chunks).cut(1):
-            index = self.grid.index_of(tuple(int(positions[0]) for positions in part))
-            out[box] = take(self.decode_chunk(index), self.grid.origin(index), part)
+        # This loop holds the GIL for each chunk, so all that it can is worked out beforehand.
+        shares = map(_shares, selection, self.grid.chunks, self.grid.index_strides)
+        only_slices = all(isinstance(positions, range) for positions in selection)
+        origin = (0,) * len(selection)
+        for share in itertools.product(*shares):
+            steps, within, key, box = zip(*share, strict=True)
+            chunk = self.decode_chunk(sum(steps))
+            out[box] = chunk[key] if only_slices else take(chunk, origin, within)
+
+
+def _shares(
+    positions: Positions, extent: int, index_stride: int
+) -> Iterator[tuple[int, Positions, slice | None, slice]]:
+    """For each chunk along an axis: its part of the index, what it gives, and where that goes."""
+    for (part,), (place,) in Pieces((positions,), (extent,)).cut(1):
+        number = int(part[0]) // extent
+        start = number * extent
+        if isinstance(part, range):
+            bounds = part.start - start, part[-1] + 1 - start, part.step
+            yield number * index_stride, range(*bounds), slice(*bounds), place
+        else:
+            yield number * index_stride, part - start, None, place
 
 
 class InMemoryArray(StoredArray):

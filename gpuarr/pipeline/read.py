@@ -9,7 +9,7 @@ from gpuarr.devices.intake import Memory
 from gpuarr.errors import CorruptFileError
 from gpuarr.formats.sharded.reading import ShardedArray
 from gpuarr.formats.stored import StoredArray
-from gpuarr.layout.grid import CHUNK_BYTES, Box, box_shape
+from gpuarr.layout.grid import CHUNK_BYTES, Box, box_shape, divide_up
 from gpuarr.layout.selection import Pieces, Selection
 from gpuarr.pipeline.gpu_read import Piece, read_with_gpu
 from gpuarr.pipeline.runner import run_in_order
@@ -20,6 +20,7 @@ from gpuarr.pipeline.write import open_transfer
 _HOST_PIECE_BYTES = 4 * CHUNK_BYTES
 _MOST_CHUNKS_IN_PIECE = 256
 _PIECES_PER_WORKER = 8
+_THINNEST_SHARE = 16
 
 
 def read_selection(
@@ -56,15 +57,19 @@ def read_with_cpu(
     side_by_side = 1 if array.sequential else pieces.chunk_count
     workers = settings.workers(side_by_side, 3 * max(grid.chunk_bytes, CHUNK_BYTES))
     window = window_for(workers) if on_gpu else 4 * workers
+    # At most this much is wanted of a chunk. A thin slice still costs a share of the whole.
+    wanted = math.prod(map(min, map(len, selection), grid.chunks)) * grid.item_bytes
+    cost = max(wanted, grid.chunk_bytes // _THINNEST_SHARE)
+    worth_a_job = min(grid.chunk_bytes // cost, divide_up(pieces.chunk_count, workers))
     chunks_in_piece = max(
         1,
         min(
-            (CHUNK_BYTES if on_gpu else _HOST_PIECE_BYTES) // grid.chunk_bytes,
-            pieces.chunk_count // (_PIECES_PER_WORKER * workers),
+            (CHUNK_BYTES if on_gpu else _HOST_PIECE_BYTES) // cost,
+            max(worth_a_job, pieces.chunk_count // (_PIECES_PER_WORKER * workers)),
             _MOST_CHUNKS_IN_PIECE,
         ),
     )
-    slab_bytes = min(chunks_in_piece * grid.chunk_bytes, math.prod(target.shape) * grid.item_bytes)
+    slab_bytes = min(chunks_in_piece * wanted, math.prod(target.shape) * grid.item_bytes)
 
     with open_transfer(target, slab_bytes) as transfer:
 

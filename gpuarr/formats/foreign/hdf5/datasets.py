@@ -18,8 +18,8 @@ from gpuarr.formats.foreign.hdf5.source import Path, Source, as_link
 from gpuarr.formats.hdf5.datatypes import hdf5_type
 from gpuarr.formats.stored import StoredArray, WholeChunkArray
 from gpuarr.layout.dtypes import bits_dtype, replace_leaves
-from gpuarr.layout.grid import Box, Shape, box_shape
-from gpuarr.layout.selection import Selection, from_box, take
+from gpuarr.layout.grid import Box, box_shape
+from gpuarr.layout.selection import Selection, take
 
 
 def open_dataset(
@@ -29,11 +29,11 @@ def open_dataset(
     with source.guard(repr(name)):
         dataset = LibraryArray(source, path, name, saved_dtype)
         handle = dataset.handle
-        if not (dataset.as_stored and math.prod(dataset.shape)) or dataset.needs_other_files:
+        whole = math.prod(dataset.shape) * dataset.dtype.itemsize
+        if not whole or not dataset.as_stored or dataset.needs_other_files:
             return dataset
         if dataset.chunks and filters.can_undo(dataset.filters) and _lists_chunks_right(handle):
             return FilteredArray(dataset)
-        whole = math.prod(dataset.shape) * dataset.dtype.itemsize
         if dataset.layout == h5d.CONTIGUOUS and handle.get_storage_size() == whole:
             return ContiguousArray(dataset)
         return dataset
@@ -47,9 +47,9 @@ class LibraryArray(StoredArray):
         self.handle = handle = h5d.open(source.hdf5.id, self._link)
         options, stored_type = handle.get_create_plist(), handle.get_type()
         self.layout = options.get_layout()
-        self.filters = [
+        self.filters = tuple(
             filters.Filter(*options.get_filter(n)) for n in range(options.get_nfilters())
-        ]
+        )
         self.needs_other_files = self.layout == h5d.VIRTUAL or options.get_external_count() > 0
         self._by_name: h5d.DatasetID | None = None
         self._source_stamps: dict[str, tuple[int, int] | None] = {}
@@ -235,7 +235,7 @@ class FilteredArray(WholeChunkArray):
                 -1, len(self.shape)
             )
             # A dataset that shrank can keep chunks beyond its shape.
-            inside = (origins < self.shape).all(axis=1).tolist()
+            inside: Any = (origins < self.shape).all(axis=1).tolist()
             indices = (origins.astype(np.int64) // grid.chunks @ grid.index_strides).tolist()
             self._places = {
                 index: (base + chunk.byte_offset, chunk.size, chunk.filter_mask)

@@ -31,7 +31,10 @@ class Filter(NamedTuple):
         return name or f"filter {self.id}"
 
 
-def can_undo(filters: list[Filter]) -> bool:
+Filters = tuple[Filter, ...]
+
+
+def can_undo(filters: Filters) -> bool:
     others = [each.id for each in filters if each.id not in (SHUFFLE, FLETCHER32)]
     if others == [BLOSC2] and filters[0].id != BLOSC2:
         return False  # its blocks would tile bytes that are no longer the array's
@@ -40,18 +43,15 @@ def can_undo(filters: list[Filter]) -> bool:
 
 
 def undo(
-    filters: list[Filter], skipped: int, data: Any, grid: Grid, bits: np.dtype, verify: bool
+    filters: Filters, skipped: int, data: Any, grid: Grid, bits: np.dtype, verify: bool
 ) -> np.ndarray:
     """A chunk, maybe with padding, from its stored bytes. Raises ValueError if they are invalid.
 
     `skipped` has a bit for each filter that the writer left out for this chunk.
     """
-    used = [each for number, each in enumerate(filters) if not skipped >> number & 1]
-    # What a compressor must give back: the chunk, and any checksums added before it ran.
-    size = grid.chunk_bytes + _CHECKSUM_BYTES * [each.id for each in used].count(FLETCHER32)
-    for each in reversed(used):
+    for each, size in _steps(filters, skipped, grid.chunk_bytes):
         if each.id == FLETCHER32:
-            data, size = _strip_checksum(memoryview(data), verify), size - _CHECKSUM_BYTES
+            data = _strip_checksum(memoryview(data), verify)
         elif each.id == SHUFFLE:
             planes, data = data, np.empty(len(data), np.uint8)
             _native.unshuffle(planes, each.values[0], data)
@@ -64,6 +64,17 @@ def undo(
     if len(data) != grid.chunk_bytes:
         raise ValueError("the chunk has the wrong size")
     return np.ndarray(grid.chunks, bits, data)
+
+
+@lru_cache(64)
+def _steps(filters: Filters, skipped: int, size: int) -> list[tuple[Filter, int]]:
+    """The filters to undo, in order, each with the size that it gives back if it compressed."""
+    steps: list[tuple[Filter, int]] = []
+    for number, each in enumerate(filters):
+        if not skipped >> number & 1:
+            steps.insert(0, (each, size))
+            size += _CHECKSUM_BYTES * (each.id == FLETCHER32)
+    return steps
 
 
 def _strip_checksum(data: memoryview, verify: bool) -> memoryview:
