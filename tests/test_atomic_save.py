@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import gpuarr
+from gpuarr.formats.files import OpenFile
+from gpuarr.formats.hdf5.bridge import Bridge
 from tests.samples import assert_same, exit_code, filled, resources, run_python, start_child
 
 OLD, NEW = filled((10, 10)), filled((40, 500), seed=1)
@@ -70,6 +72,22 @@ def test_a_full_disk_at_every_write(path, file_system, monkeypatch, no_gc):
         assert resources() == before
     assert nth > 5
     assert_holds(path, NEW)
+
+
+def test_hdf5_reads_back_what_a_full_disk_refused(tmp_path, monkeypatch):
+    """It evicts metadata from its cache, and must not find zeros in its place."""
+    file = OpenFile(str(tmp_path / "a"), os.open(tmp_path / "a", os.O_CREAT | os.O_RDWR))
+    bridge, seen = Bridge(file), bytearray(7)
+    bridge.write(b"stored")
+    monkeypatch.setattr(os, "pwrite", failing(errno.ENOSPC))
+    for offset, data in ((3, b"refused"), (5, b"!")):
+        bridge.seek(offset)
+        bridge.write(data)
+    bridge.seek(1)
+    bridge.readinto(seen)
+    assert seen == b"tore!us"
+    with pytest.raises(OSError, match="No space"):
+        bridge.check()
 
 
 def test_a_failed_flush_keeps_the_old_file(path, file_system, monkeypatch):

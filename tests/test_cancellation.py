@@ -7,12 +7,14 @@ import signal
 import sys
 import tracemalloc
 
+import h5py
 import pytest
 
 import gpuarr
 from gpuarr import interrupts
 from gpuarr.codecs.encoder import ChunkEncoder
 from gpuarr.formats.checked import Blosc2Array
+from gpuarr.pipeline import read
 from tests.samples import assert_same, filled, resources
 
 OLD, NEW = filled((10, 10)), filled((400, 100), seed=1)
@@ -86,12 +88,21 @@ def test_a_save_stops(path, monkeypatch, no_gc, handlers, stage, action, error, 
 def test_a_read_stops(path, monkeypatch, no_gc, call, action, error, threads):
     gpuarr.save(NEW, path, chunks=len(NEW) // CHUNKS)
     before = resources()
+    monkeypatch.setattr(read, "_MOST_CHUNKS_IN_PIECE", 1)
     calls = plant(monkeypatch, Blosc2Array, "read", action, nth=2)
     with pytest.raises(error):
         call(path, threads=threads)
     if threads == 1:
         assert next(calls) == 3
     assert resources() == before
+
+
+def test_ctrl_c_stops_the_opening_of_many_arrays(tmp_path, monkeypatch):
+    gpuarr.save({f"a{i}": OLD for i in range(20)}, tmp_path / "a.h5")
+    calls = plant(monkeypatch, h5py.h5d, "open", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        gpuarr.open(tmp_path / "a.h5")
+    assert next(calls) == 6
 
 
 def test_an_error_in_the_progress_callback_stops_a_save(path):

@@ -1,6 +1,7 @@
 """Inputs that break other array libraries."""
 
 import os
+import struct
 import tracemalloc
 
 import h5py
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpuarr
+from gpuarr.codecs import stock
 from tests.samples import assert_same, filled, run_python
 
 MIB = 1 << 20
@@ -36,7 +38,7 @@ def test_views_are_never_copied_whole(tmp_path, view):
     path, base = tmp_path / "a.h5", np.zeros((4000, 3001), "f8")
     base[1::500, ::7] = filled((8, 429), "f8")
     array = view(base)
-    gpuarr.save(array[:1], tmp_path / "imports.h5")
+    gpuarr.save(array[:1], tmp_path / "imports.h5", codec="zstd")
     assert traced_peak(lambda: gpuarr.save(array, path, threads=1)) < 20 * MIB < array.nbytes / 2
     out = np.zeros(array.shape[::-1], "f8").T
     assert traced_peak(lambda: gpuarr.load(path, out=out, threads=1)) < 20 * MIB
@@ -45,7 +47,7 @@ def test_views_are_never_copied_whole(tmp_path, view):
 
 def test_scratch_memory_does_not_pile_up_over_a_mapping(tmp_path, no_gc):
     arrays = {f"a{i}": filled((8, 8)).T for i in range(30)}
-    gpuarr.save(arrays["a0"], tmp_path / "imports.h5")
+    gpuarr.save(arrays["a0"], tmp_path / "imports.h5", codec="zstd")
     assert traced_peak(lambda: gpuarr.save(arrays, tmp_path / "a.h5")) < 20 * MIB
 
 
@@ -102,6 +104,50 @@ def test_special_floats_keep_their_bits(path, dtype):
     for words in (infinity | payloads, negative_zeros, payloads):  # the last are denormals
         gpuarr.save(words.view(dtype), path, sync=False)
         assert_same(gpuarr.load(path), words.view(dtype))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "works"),
+    [
+        ("NTHREADS", "4", True),
+        ("SHUFFLE", "BITSHUFFLE", True),
+        ("COMPRESSOR", "blosclz", True),
+        ("CLEVEL", "0", True),
+        ("DELTA", "1", False),
+        ("BLOCKSIZE", "4096", False),
+        ("TYPESIZE", "3", False),
+    ],
+)
+def test_blosc_environment_variables_never_give_wrong_data(
+    tmp_path, monkeypatch, variable, value, works
+):
+    path, array = tmp_path / "a.h5", np.zeros((400, 1000), "u4")
+    array[:40] = filled((40, 1000), "u4", "ramp")  # a slow block, which other threads overtake
+    array[200:210] = 7
+    monkeypatch.setenv(f"BLOSC_{variable}", value)
+    if not works:
+        with pytest.raises(gpuarr.UnsupportedError, match="Unset any BLOSC_"):
+            gpuarr.save(array, path, codec="zstd")
+        return
+    gpuarr.save(array, path, codec="zstd", level=5)
+    monkeypatch.undo()
+    assert_same(gpuarr.open(path)["data"][190:220], array[190:220])
+    assert_same(gpuarr.load(path), array)
+    with h5py.File(path) as file:
+        assert_same(file["data"][...], array)
+
+
+def test_blocks_that_blosc2_stores_out_of_order(path, monkeypatch):
+    def last_block_first(*arguments, compress=stock.compress):
+        chunk = compress(*arguments)
+        first, second = struct.unpack_from("<2i", chunk, 32)
+        table = struct.pack("<2i", first + len(chunk) - second, first)
+        return chunk[:32] + table + chunk[second:] + chunk[first:second]
+
+    monkeypatch.setattr(stock, "compress", last_block_first)
+    array = filled(60_000, "u4", "ramp")
+    gpuarr.save(array, path, codec="zstd")
+    assert_same(gpuarr.load(path), array)
 
 
 def test_paths_of_every_kind(path, monkeypatch):
