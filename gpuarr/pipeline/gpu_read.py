@@ -1,21 +1,24 @@
 """The load pipeline of `engine="gpu"`: stored bytes go up to the GPU and are decoded there."""
 
+import contextlib
 import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from gpuarr import _native, interrupts
+from gpuarr import _native
 from gpuarr.codecs.cuda import selftest, staging
-from gpuarr.codecs.cuda.decode_lanes import ChunkOrder, DecodeLanes, LanePlan
-from gpuarr.devices import cuda
+from gpuarr.codecs.cuda.decode_batches import BatchRoom, ChunkOrder, DecodeBatch
+from gpuarr.codecs.cuda.decoder import Decoder
+from gpuarr.devices import cuda, cuda_lane
 from gpuarr.devices.cuda import DeviceArray
+from gpuarr.devices.cuda_lane import Lane
 from gpuarr.devices.intake import Memory
 from gpuarr.errors import DeviceError, GpuarrError
 from gpuarr.formats.checked import Blosc2Array
 from gpuarr.formats.stored import StoredArray
-from gpuarr.layout.grid import Box, Grid, box_shape
+from gpuarr.layout.grid import Box, Grid, box_shape, divide_up
 from gpuarr.layout.selection import Pieces, Selection, is_unbroken
 from gpuarr.layout.sizes import format_bytes
 from gpuarr.pipeline.runner import run_in_order
@@ -23,7 +26,9 @@ from gpuarr.pipeline.settings import Settings
 
 Piece = tuple[Selection, Box]  # the part of a selection in one chunk, and where it goes
 
+_LANES = 6
 _LANES_LEFT_TO_THE_GPU = 2  # so that it has work while every worker is reading
+_BATCH_CHUNKS = 1024
 
 
 def read_with_gpu(
@@ -54,25 +59,43 @@ def read_with_gpu(
     if not all(isinstance(axis, range) or is_unbroken(axis) for axis in selection):
         return None
 
-    pieces = Pieces(selection, array.grid.chunks)
-    staged = not _decodes_in_place(array.grid, selection, target)
-    plan = LanePlan.fitting(array.spec.layout, staged, pieces.chunk_count)
-    if plan is None:
-        if settings.engine == "gpu":
+    pieces, required = Pieces(selection, array.grid.chunks), settings.engine == "gpu"
+    room = BatchRoom(array.spec.layout, not _decodes_in_place(array.grid, selection, target))
+    if room.lane_bytes(1) > cuda_lane.DEVICE_BUDGET:
+        if required:
             warnings.warn(
                 f"chunks of {format_bytes(array.grid.chunk_bytes)} need too much GPU memory, so "
-                f"the CPU decompresses {array.name!r}: save it with chunks of at most 90 MiB",
+                f"the CPU decompresses {array.name!r}: save it with chunks of at most 100 MiB",
                 RuntimeWarning,
                 stacklevel=2,
             )
         return None
-    with interrupts.held(), DecodeLanes(plan, array.spec.salt, array.verify, target) as lanes:
-        reading, count = _Reading(array, target, lanes), lanes.plan.lanes
-        workers = settings.workers(count - _LANES_LEFT_TO_THE_GPU)
-        run_in_order(reading.jobs(pieces.cut(1)), advance, workers=workers, window=count)
-        for lane in range(count):
+    with contextlib.ExitStack() as cleanup:
+        reading = cleanup.enter_context(contextlib.closing(_Reading(array, target, room)))
+        lanes, step = _open_lanes(target.device, room, pieces.chunk_count, cleanup)
+        if not lanes:
+            if not required:
+                return None
+            raise cuda.DeviceMemoryError(
+                f'engine="gpu" needs {format_bytes(room.lane_bytes(1))} of working memory '
+                f'on GPU {target.device}. Free some, or use engine="cpu".'
+            )
+        jobs = reading.jobs(pieces.cut(1), lanes, step)
+        workers = settings.workers(len(lanes) - _LANES_LEFT_TO_THE_GPU)
+        run_in_order(jobs, advance, workers=workers, window=len(lanes))
+        for lane in lanes:
             advance(reading.collect(lane))
     return sorted(reading.left, key=lambda piece: [part.start for part in piece[1]])
+
+
+def _open_lanes(
+    device: int, room: BatchRoom, chunks: int, cleanup: contextlib.ExitStack
+) -> tuple[list[Lane], int]:
+    """Even a small array is spread over the lanes, so that several threads read it."""
+    most = min(divide_up(chunks, _LANES), _BATCH_CHUNKS)
+    return cuda_lane.open_lanes(
+        device, room.lane_bytes, chunks, cleanup, most_lanes=_LANES, most_in_batch=most
+    )
 
 
 def _decodes_in_place(grid: Grid, selection: Selection, target: DeviceArray) -> bool:
@@ -89,30 +112,40 @@ def _decodes_in_place(grid: Grid, selection: Selection, target: DeviceArray) -> 
 class _Reading:
     """A batch is collected only when its lane is needed again, so reading overlaps decoding."""
 
-    def __init__(self, array: Blosc2Array, target: DeviceArray, lanes: DecodeLanes) -> None:
-        self._array, self._target, self._lanes, self._plan = array, target, lanes, lanes.plan
-        self._submitted: dict[int, list[Piece]] = {}
+    def __init__(self, array: Blosc2Array, target: DeviceArray, room: BatchRoom) -> None:
+        self._array, self._target, self._room = array, target, room
+        with cuda.on_device(target.device):
+            self._kernels = Decoder(room.layout, array.spec.salt, array.verify)
+        self._submitted: dict[Lane, tuple[list[Piece], DecodeBatch]] = {}
         self.left: list[Piece] = []
 
-    def jobs(self, pieces: Iterator[Piece]) -> Iterator[Callable[[], int]]:
-        for lane in itertools.cycle(range(self._plan.lanes)):
-            if not (batch := list(itertools.islice(pieces, self._plan.batch_chunks))):
-                return
-            yield partial(self._submit, lane, batch)
+    def close(self) -> None:
+        """Let go of pinned memory, which a traceback would otherwise keep."""
+        self._submitted.clear()
 
-    def collect(self, lane: int) -> int:
-        """Wait for a lane's batch, and return the raw bytes that it has put in place."""
-        pieces, done = self._submitted.pop(lane, []), 0
-        for piece, in_place in zip(pieces, self._lanes.collect(lane), strict=True):
+    def jobs(
+        self, pieces: Iterator[Piece], lanes: list[Lane], step: int
+    ) -> Iterator[Callable[[], int]]:
+        for lane in itertools.cycle(lanes):
+            if not (wanted := list(itertools.islice(pieces, step))):
+                return
+            yield partial(self._submit, lane, wanted)
+
+    def collect(self, lane: Lane) -> int:
+        """Wait for a lane's batch, if any, and return the raw bytes that it has put in place."""
+        if lane not in self._submitted:
+            return 0
+        (pieces, batch), done = self._submitted.pop(lane), 0
+        for piece, in_place in zip(pieces, batch.collect(), strict=True):
             if in_place:
                 done += math.prod(box_shape(piece[1])) * self._array.grid.item_bytes
             else:
                 self.left.append(piece)
         return done
 
-    def _submit(self, lane: int, batch: list[Piece]) -> int:
+    def _submit(self, lane: Lane, wanted: list[Piece]) -> int:
         pieces, orders = [], []
-        for piece in batch:
+        for piece in wanted:
             if order := self._order(*piece):
                 pieces.append(piece)
                 orders.append(order)
@@ -120,12 +153,12 @@ class _Reading:
                 self.left.append(piece)
         done = self.collect(lane)
         if orders:
-            buffers = self._lanes.buffers(lane, [order.stored_bytes for order in orders])
-            for order, buffer in zip(orders, buffers, strict=True):
+            batch = DecodeBatch(lane, self._room, orders)
+            for order, buffer in zip(orders, batch.buffers, strict=True):
                 if not self._array.read_stored(order.number, buffer):
                     buffer[:] = 0  # no chunk looks like this, even with verify=False
-            self._lanes.submit(lane, orders)
-            self._submitted[lane] = pieces
+            batch.submit(self._kernels, self._target)
+            self._submitted[lane] = pieces, batch
         return done
 
     def _order(self, part: Selection, box: Box) -> ChunkOrder | None:
@@ -139,7 +172,7 @@ class _Reading:
             return None
         if head.coding.recipe == _native.Recipe.general:
             return None
-        if head.stored_bytes > self._plan.stored_room:
+        if head.stored_bytes > self._room.stored_bytes:
             return None
         offset, strides = 0, []
         for positions, extent, stride in zip(part, grid.chunks, grid.byte_strides, strict=True):

@@ -16,20 +16,19 @@ import numpy as np
 from gpuarr.codecs.cuda import selftest, staging
 from gpuarr.codecs.cuda.encoder import CHUNK_SOURCE, Encoded, Encoder, round_up
 from gpuarr.codecs.spec import ArraySpec
-from gpuarr.devices import cuda
+from gpuarr.devices import cuda, cuda_lane
 from gpuarr.devices.cuda import DeviceArray
 from gpuarr.devices.cuda_lane import Lane
 from gpuarr.devices.host import HostArray
 from gpuarr.devices.intake import Memory
 from gpuarr.errors import DeviceError
 from gpuarr.formats.stored import ChunkSink
-from gpuarr.layout.grid import Grid, box_shape, divide_up
+from gpuarr.layout.grid import Grid, box_shape
 from gpuarr.layout.sizes import format_bytes
 from gpuarr.pipeline.runner import run_in_order
 from gpuarr.pipeline.settings import Settings
 
 _CODECS = ("auto", "none")
-_DEVICE_BUDGET = 480 << 20  # of the promised 512 MiB; the rest is for code and the allocator
 _LANES = 4
 _BATCH_BYTES = 30 << 20  # so that even a batch that does not shrink fits 32 MiB of pinned memory
 _BATCH_CHUNKS = 1024
@@ -58,7 +57,7 @@ def write_with_gpu(
         return False
     batches = _Batches(source, spec, device, first_chunk)
     grid, required = batches.grid, settings.engine == "gpu"
-    if batches.lane_bytes(1) > _DEVICE_BUDGET:
+    if batches.lane_bytes(1) > cuda_lane.DEVICE_BUDGET:
         if required:
             warnings.warn(
                 f"chunks of {format_bytes(grid.chunk_bytes)} need too much GPU memory, so the CPU "
@@ -79,7 +78,7 @@ def write_with_gpu(
             advance(grid.item_bytes * math.prod(box_shape(grid.box(number))))
 
     with contextlib.ExitStack() as cleanup:
-        lanes, step = _open_lanes(batches, cleanup)
+        lanes, step = batches.open_lanes(cleanup)
         if lanes:
             # Workers mostly sleep until the GPU is done, so they need no core each.
             workers = min(len(lanes), settings.threads or _LANES)
@@ -102,24 +101,6 @@ def _pick_device(source: Memory, spec: ArraySpec, settings: Settings) -> int | N
         return device if encodable else None
     automatic = settings.engine == "auto" and encodable
     return home if automatic and home is not None and selftest.auto_uses_gpu(home) else None
-
-
-def _open_lanes(batches: "_Batches", cleanup: contextlib.ExitStack) -> tuple[list[Lane], int]:
-    """Return lanes and the chunks in a batch. A nearly full GPU gets smaller and fewer ones."""
-    grid, least = batches.grid, batches.lane_bytes(1)
-    most = min(_DEVICE_BUDGET // _LANES // least, _BATCH_BYTES // grid.chunk_bytes, _BATCH_CHUNKS)
-    step = max(1, min(most, grid.count))
-    lanes: list[Lane] = []
-    while len(lanes) < min(_LANES, divide_up(grid.count, step), _DEVICE_BUDGET // least):
-        try:
-            lanes.append(Lane(batches.device, batches.lane_bytes(step)))
-        except MemoryError:
-            if lanes or step == 1:
-                break
-            step //= 2
-        else:
-            cleanup.callback(lanes[-1].close)
-    return lanes, step
 
 
 class _Batches:
@@ -145,6 +126,13 @@ class _Batches:
     def lane_bytes(self, chunks: int) -> int:
         own = chunks * (2 * CHUNK_SOURCE.itemsize + self._staged_bytes)
         return own + self._encoder.scratch_bytes(chunks)
+
+    def open_lanes(self, cleanup: contextlib.ExitStack) -> tuple[list[Lane], int]:
+        grid = self.grid
+        most = min(_BATCH_BYTES // grid.chunk_bytes, _BATCH_CHUNKS)
+        return cuda_lane.open_lanes(
+            self.device, self.lane_bytes, grid.count, cleanup, most_lanes=_LANES, most_in_batch=most
+        )
 
     def launch(self, lane: Lane, numbers: range) -> Encoded:
         """Queue all the GPU's work for these chunks, without waiting."""

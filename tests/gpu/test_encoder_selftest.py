@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuarr import _native
 from gpuarr.codecs.cuda import selftest, source
 from gpuarr.errors import DeviceError
 
@@ -56,6 +57,30 @@ def test_it_runs_once_on_each_device(cupy, sim):
 def test_wrong_output_is_a_device_error(cupy, miscompile, name, old, new, fault):
     miscompile(name, old, new)
     with pytest.raises(DeviceError, match=f'self-test on GPU 0: .*{fault}.*engine="cpu"'):
+        selftest.require_working(0)
+
+
+def test_every_element_size_with_code_of_its_own_is_split_into_planes():
+    codings = [
+        _native.choose(layout, chunk).coding
+        for layout, chunks in selftest._known_chunks()
+        for chunk in chunks
+    ]
+    split = {coding.element_bytes for coding in codings if coding.recipe == _native.Recipe.planes}
+    assert split == {1, 2, 3, 4, 8, 16}
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8, 16])
+def test_a_fault_with_one_element_size_is_found(cupy, monkeypatch, size):
+    encode = selftest.encoder.Encoder.encode
+
+    def encode_other_bytes(self, sources, chunks, first_index, scratch, stream):
+        if self.layout.item_bytes == size:
+            cupy.cuda.runtime.memsetAsync(sources - 100, 0, 50, stream.ptr)  # the chunk's end
+        return encode(self, sources, chunks, first_index, scratch, stream)
+
+    monkeypatch.setattr(selftest.encoder.Encoder, "encode", encode_other_bytes)
+    with pytest.raises(DeviceError, match="stock Blosc2"):
         selftest.require_working(0)
 
 

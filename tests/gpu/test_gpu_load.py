@@ -1,6 +1,7 @@
 """`engine="gpu"` in `load` and `Array.read`: right values, decoded on the device."""
 
 import contextlib
+import types
 
 import h5py
 import hdf5plugin
@@ -10,9 +11,11 @@ import pytest
 import gpuarr
 from bench import workloads
 from gpuarr import _native
-from gpuarr.codecs.cuda import decode_lanes, decoder, selftest
+from gpuarr.codecs.cuda import decoder, selftest
+from gpuarr.codecs.cuda.decode_batches import BatchRoom
+from gpuarr.devices import cuda_lane
 from gpuarr.formats.opening import open_stored
-from gpuarr.pipeline import read
+from gpuarr.pipeline import gpu_read, read
 from tests.gpu.decoder_cases import reference_sample, resealed
 
 lazy = pytest.mark.schedule("lazy")
@@ -287,23 +290,27 @@ def test_a_file_cut_short_while_open_is_never_made_up_from_old_buffers(cupy, tmp
 
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("block", [1, 100, 4096, 128 << 10, 1 << 20])
-def test_no_plan_passes_the_memory_limit(block, staged):
-    for blocks in (1, 32, 500, 1000):
-        layout = _native.ChunkLayout(1, 1, block, block * blocks, 1)
-        plan = decode_lanes.LanePlan.fitting(layout, staged, 10**9)
-        if plan is None:
-            assert block * blocks > 90 << 20
-        else:
-            assert plan.lanes * plan.lane_bytes + block * blocks <= 512 << 20
+def test_a_billion_chunks_need_under_512_mib(monkeypatch, block, staged):
+    taken = []
+
+    def note_size(device, nbytes):
+        taken.append(nbytes)
+        return types.SimpleNamespace(close=taken.clear)
+
+    monkeypatch.setattr(cuda_lane, "Lane", note_size)
+    for blocks in (1, 32, 500, 800, 1000):
+        room = BatchRoom(_native.ChunkLayout(1, 1, block, block * blocks, 1), staged)
+        with contextlib.ExitStack() as cleanup:
+            lanes, _ = gpu_read._open_lanes(0, room, 10**9, cleanup)
+            assert lanes or block * blocks > 100 << 20
+            assert sum(taken) <= 480 << 20
 
 
 @lazy
-def test_the_plan_is_all_the_memory_and_later_loads_reuse_it(
-    cupy, sim, cpu_reads, monkeypatch, tmp_path
-):
+def test_the_lanes_are_all_the_memory(cupy, sim, cpu_reads, monkeypatch, tmp_path):
     x, path = np.zeros((64, 1 << 16), "f4"), tmp_path / "x.h5"
     gpuarr.save(x, path, chunks=1)
-    monkeypatch.setattr(decode_lanes, "_DEVICE_BUDGET", 4 << 20)
+    monkeypatch.setattr(cuda_lane, "DEVICE_BUDGET", 4 << 20)
     out = cupy.empty_like(x)
     before = sim.counters.device_bytes
     sim.clear()
@@ -312,7 +319,7 @@ def test_the_plan_is_all_the_memory_and_later_loads_reuse_it(
     assert 0 < sim.counters.peak_device_bytes - before <= 4 << 20
     assert not cpu_reads
 
-    monkeypatch.setattr(decode_lanes, "_DEVICE_BUDGET", 1 << 19)
+    monkeypatch.setattr(cuda_lane, "DEVICE_BUDGET", 1 << 19)
     with pytest.warns(RuntimeWarning, match="the CPU decompresses 'data'"):
         assert_same(load(path), x)
     assert cpu_reads == ["all"]
@@ -335,3 +342,22 @@ def test_too_little_working_memory_names_the_way_out(cupy, sim, cpu_reads, tmp_p
     sim.configure(capacity=sim.counters.device_bytes + (1 << 20))
     with pytest.raises(gpuarr.DeviceError, match=r'working memory.*engine="cpu"'):
         load(tmp_path / "x.h5")
+
+
+@lazy
+def test_working_memory_does_not_pile_up_over_the_arrays_of_a_file(cupy, sim, cpu_reads, tmp_path):
+    arrays = {str(rows): np.zeros((rows, 1 << 14), "f4") for rows in (6, 12, 18)}
+    gpuarr.save(arrays, tmp_path / "x.h5", chunks=1)
+    before = sim.counters.device_bytes
+    loaded = load(tmp_path / "x.h5")
+    assert sim.counters.device_bytes - before == sum(x.nbytes for x in loaded.values())
+    assert not cpu_reads
+
+
+@lazy
+def test_auto_leaves_a_load_to_the_cpu_on_a_full_gpu(cupy, sim, cpu_reads, monkeypatch, tmp_path):
+    gpuarr.save(counts(9, 9), tmp_path / "x.h5")
+    monkeypatch.setattr(selftest, "PASSED_ON_REAL_HARDWARE", True)
+    sim.configure(capacity=sim.counters.device_bytes + (1 << 20))
+    assert_same(gpuarr.load(tmp_path / "x.h5", device=0), counts(9, 9))
+    assert cpu_reads == ["all"]

@@ -8,7 +8,7 @@ import pytest
 
 from bench.cli import main
 from gpuarr.codecs.cuda import selftest
-from gpuarr.codecs.cuda.decode_lanes import DecodeLanes
+from gpuarr.codecs.cuda.decode_batches import DecodeBatch
 
 lazy = pytest.mark.schedule("lazy")
 
@@ -49,13 +49,13 @@ def test_nvcomp_gets_rows_beside_the_kernels(cupy, sim, monkeypatch, tmp_path):
 @lazy
 def test_a_wrong_load_is_a_failure_with_no_figures(cupy, monkeypatch, tmp_path):
     selftest.require_working(0)
-    submit = DecodeLanes.submit
+    submit = DecodeBatch.submit
 
-    def submit_and_spoil(self, lane, orders):
-        submit(self, lane, orders)
-        cupy.cuda.runtime.memsetAsync(orders[0].place.pointer, 255, 4, self._streams[lane].ptr)
+    def submit_and_spoil(self, kernels, target):
+        submit(self, kernels, target)
+        cupy.cuda.runtime.memsetAsync(self._orders[0].place.pointer, 255, 4, self._lane.stream.ptr)
 
-    monkeypatch.setattr(DecodeLanes, "submit", submit_and_spoil)
+    monkeypatch.setattr(DecodeBatch, "submit", submit_and_spoil)
     status, record = run_suite(tmp_path, "--arrays counts")
     assert (status, len(record["failures"]), record["results"]) == (1, 4, [])
     assert "Kernels alone" not in record["tables"]

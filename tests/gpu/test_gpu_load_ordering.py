@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import gpuarr
-from gpuarr.codecs.cuda import decode_lanes, selftest
-from gpuarr.codecs.cuda.decode_lanes import DecodeLanes
+from gpuarr.codecs.cuda import selftest
+from gpuarr.devices.cuda_lane import Lane
 from gpuarr.formats.checked import Blosc2Array
+from gpuarr.pipeline import gpu_read
 
 X = np.random.default_rng(0).poisson(20, (60, 500)).astype("i4")
 lazy = pytest.mark.schedule("lazy")
@@ -20,7 +21,7 @@ def path(cupy, tmp_path, monkeypatch):
     """A file that takes each lane several turns, and that only the kernels can read."""
     gpuarr.save(X, tmp_path / "x.h5", chunks=2)
     selftest.require_working(0)
-    monkeypatch.setattr(decode_lanes, "_MOST_CHUNKS_IN_BATCH", 2)
+    monkeypatch.setattr(gpu_read, "_BATCH_CHUNKS", 2)
 
     def refuse(*arguments):
         raise AssertionError("a good chunk was left to the CPU")
@@ -76,10 +77,10 @@ def nothing_in_flight_after_an_error(cupy, stall, path):
 
 
 PROMISES = [
-    (after_the_callers_stream, "_wait_for_caller"),
-    (after_the_producers_stream, "_wait_for_caller"),
-    (complete_on_any_stream, "_wait_for_batch"),
-    (nothing_in_flight_after_an_error, "_drain"),
+    (after_the_callers_stream, "follow"),
+    (after_the_producers_stream, "follow"),
+    (complete_on_any_stream, "wait"),
+    (nothing_in_flight_after_an_error, "close"),
 ]
 
 
@@ -91,39 +92,26 @@ def test_the_promise_holds(cupy, stall, path, promise):
 @lazy
 @pytest.mark.parametrize(("promise", "wait"), PROMISES)
 def test_the_promise_breaks_without_its_wait(cupy, sim, stall, path, monkeypatch, promise, wait):
-    """Without `_drain`, the buffers are kept alive here, so that only the order is wrong."""
-    kept = []
-    monkeypatch.setattr(DecodeLanes, wait, lambda self, *_: kept.append(_everything_of(self)))
+    """Without `close`, the lanes are kept alive here, so that only the order is wrong."""
+    kept, close = [], Lane.close
+    monkeypatch.setattr(Lane, wait, lambda lane, *_: kept.append(lane))
     with pytest.raises(AssertionError):
         promise(cupy, stall, path)
-    sim.drain()
-
-
-def _everything_of(lanes):
-    return [*lanes._streams, *lanes._areas, *lanes._pinned.values(), *lanes._statuses]
-
-
-def test_every_wait_has_a_promise():
-    waits = {name for name in vars(DecodeLanes) if name.startswith(("_wait", "_drain"))}
-    assert waits == {wait for _, wait in PROMISES}
+    for lane in kept:
+        close(lane)
 
 
 @lazy
-def test_working_memory_waits_for_its_last_user(cupy, sim, stall, path, monkeypatch):
-    """The pool hands out memory that the current stream may still be using."""
-    allocate = DecodeLanes._allocate
-
-    def allocate_busy_memory(self, cupy):
-        memory = allocate(self, cupy)
-        stall()
-        memory.data.memset_async(0, memory.nbytes, cupy.cuda.get_current_stream())
-        return memory
-
-    monkeypatch.setattr(DecodeLanes, "_allocate", allocate_busy_memory)
-    sim.clear()
-    load(path)
-    kinds = [entry.kind for entry in sim.log if entry.phase == "executed"]
-    assert kinds.index("memset") < kinds.index("h2d")
+def test_working_memory_is_never_what_the_callers_stream_may_still_use(
+    cupy, sim, path, monkeypatch
+):
+    """The pool hands out freed memory at once, to the stream that last had it."""
+    out, busy, addresses = cupy.empty_like(X), cupy.empty(1 << 20, "u1"), []
+    freed = range(busy.data.ptr, busy.data.ptr + busy.nbytes)
+    del busy
+    monkeypatch.setattr(Lane, "follow", lambda lane, events: addresses.append(lane.address))
+    load(path, out=out)
+    assert addresses and not any(address in freed for address in addresses)
 
 
 @lazy

@@ -15,7 +15,7 @@ import gpuarr
 from bench import workloads
 from gpuarr import _native
 from gpuarr.codecs.cuda import selftest
-from gpuarr.pipeline import gpu_write
+from gpuarr.devices import cuda_lane
 from tests import cudasim
 
 pytestmark = pytest.mark.schedule("lazy")  # test_gpu_save_ordering.py covers the schedules
@@ -201,7 +201,7 @@ def test_auto_stays_on_the_cpu_until_real_hardware_has_passed(cupy, sim, tmp_pat
     monkeypatch.setattr(selftest, "PASSED_ON_REAL_HARDWARE", True)
     assert save(array)
     assert not save(array, engine="cpu") and not save(array, codec="zstd") and not save(BASE)
-    monkeypatch.setattr(gpu_write, "_DEVICE_BUDGET", 1)
+    monkeypatch.setattr(cuda_lane, "DEVICE_BUDGET", 1)
     assert not save(array)
 
 

@@ -67,10 +67,8 @@ def test_without_the_wait_for_the_caller_old_values_are_saved(cupy, sim, stall, 
 @pytest.mark.schedule("lazy")
 @pytest.mark.parametrize("skipped", ["sizes", "chunks"])
 def test_without_a_wait_for_a_download_the_save_goes_wrong(cupy, sim, save, monkeypatch, skipped):
-    wait, calls = Lane._wait_for_download, iter(["sizes", "chunks"] * BATCHES)
-    monkeypatch.setattr(
-        Lane, "_wait_for_download", lambda lane: next(calls) == skipped or wait(lane)
-    )
+    wait, calls = Lane.wait, iter(["sizes", "chunks"] * BATCHES)
+    monkeypatch.setattr(Lane, "wait", lambda lane: next(calls) == skipped or wait(lane))
     with pytest.raises(gpuarr.GpuarrError):
         save(cupy.asarray(HOST), threads=1)
 
@@ -150,7 +148,7 @@ def test_a_terabyte_needs_under_512_mib(cupy, sim, chunks, strided, dtype):
     source = DeviceArray(0, shape, strides, dtype, 0, None, ())
     spec = plan_array("data", shape, dtype, "blosc2", Compression(), chunks)
     with contextlib.ExitStack() as cleanup:
-        lanes, _ = gpu_write._open_lanes(gpu_write._Batches(source, spec, 0, 0), cleanup)
+        lanes, _ = gpu_write._Batches(source, spec, 0, 0).open_lanes(cleanup)
         assert lanes and sim.counters.peak_device_bytes <= 512 * MIB
 
 
