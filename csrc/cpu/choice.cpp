@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "../format/sampling.h"
 #include "analysis.h"
 #include "kernels.h"
 #include "scratch.h"
@@ -10,9 +11,6 @@
 namespace gpuarr {
 namespace {
 
-constexpr u32 kWindows = 8;
-constexpr u32 kWindowBytes = 1024;
-constexpr u32 kSampleBytes = kWindows * kWindowBytes;
 constexpr u32 kMatchWindowBytes = 4096;
 constexpr u32 kMatchSlots = 4096;
 constexpr u32 kMatchCost = 24 * kBit;
@@ -31,23 +29,20 @@ struct Sample {
   u32 varied_at;  // where in the chunk a window with content lies
 };
 
-// Flat stretches cost nothing under any recipe, so each window slides on until it finds content.
 Sample take_sample(const u8* data, u32 filled, u32 element_bytes, u8* sample) {
   if (filled <= kSampleBytes) {
     std::memcpy(sample, data, filled);
     return {filled, 0};
   }
-  const u32 window = kWindowBytes / element_bytes * element_bytes;
-  const u32 spacing = filled / kWindows / element_bytes * element_bytes;
-  Sample taken = {kWindows * window, 0};
-  for (u32 i = 0; i < kWindows; i++) {
-    // The offsets are uneven so that the windows do not all meet the same columns.
-    const u32 offset = (spacing - window) / 19 * (i * 7 % kWindows) / element_bytes * element_bytes;
-    u32 at = i * spacing + offset;
-    const u32 last = std::min(at + kMaxStreamBytes / 2, (i + 1) * spacing - window);
-    while (at + window <= last && is_constant(data + at, window)) at += window;
-    std::memcpy(sample + i * window, data + at, window);
-    if (!is_constant(data + at, window) && (i <= kWindows / 2 || !taken.varied_at))
+  Sample taken = {0, 0};
+  for (u32 i = 0; i < kSampleWindows; i++) {
+    const SampleWindow window = sample_window(filled, element_bytes, i);
+    u32 at = window.first;
+    while (at + window.size <= window.last && is_constant(data + at, window.size))
+      at += window.size;
+    std::memcpy(sample + taken.size, data + at, window.size);
+    taken.size += window.size;
+    if (!is_constant(data + at, window.size) && (i <= kSampleWindows / 2 || !taken.varied_at))
       taken.varied_at = at;
   }
   return taken;

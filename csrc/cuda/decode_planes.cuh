@@ -47,6 +47,7 @@ __device__ inline void stage_plane(PlaneSource& source, u32 plane_size, bool del
         data ? load_vector(data, plane_size, first + at) : repeated_byte(source.value);
     *reinterpret_cast<uint4*>(row + at) = delta ? undo_delta(vector, sum) : vector;
   }
+  __syncwarp();  // a shuffle does not order the other lanes' reads of the old sum
   if (delta && lane_index() == 0) source.sum = u8(sum);
 }
 

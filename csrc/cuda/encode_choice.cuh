@@ -1,24 +1,22 @@
 // Picks a chunk's recipe from a small sample of it, as the CPU encoder does.
 #pragma once
 
+#include "../format/sampling.h"
 #include "encode_analysis.cuh"
 
 namespace gpuarr {
 
-constexpr u32 kSampleWindows = 8;
-constexpr u32 kSampleWindowBytes = 1024;
-constexpr u32 kSampleRoom = kSampleWindows * kSampleWindowBytes;
 constexpr u32 kChoiceThreads = kSampleWindows * kWarpLanes;  // a warp for each window
 constexpr u32 kPlaneCandidates = 3;
 
 struct ChoiceMemory {
-  alignas(kVectorBytes) u8 sample[kSampleRoom];
+  alignas(kVectorBytes) u8 sample[kSampleBytes];
   u32 counts[kSampleWindows][256];  // per warp: all bytes in the low half, literals in the high
   u32 plane_costs[kPlaneCandidates];
   u32 runs_cost;
 };
 
-// Flat stretches cost nothing under any recipe, so a window slides on until it finds content.
+// By one warp. Returns where the window comes to rest.
 __device__ inline u32 slide_to_content(const PaddedBytes& chunk, u32 at, u32 last, u32 window) {
   constexpr u32 kAtOnce = 4;  // windows whose loads are in flight together
   const u32 final_window = at + (last - at) / window * window;
@@ -41,19 +39,15 @@ __device__ inline u32 slide_to_content(const PaddedBytes& chunk, u32 at, u32 las
 
 // Returns the sample's size.
 __device__ inline u32 take_sample(const PaddedBytes& chunk, u32 element_bytes, u8* sample) {
-  if (chunk.filled <= kSampleRoom) {
+  if (chunk.filled <= kSampleBytes) {
     block_copy(sample, chunk.data, chunk.filled);
     return chunk.filled;
   }
-  const u32 window = kSampleWindowBytes / element_bytes * element_bytes, i = warp_index();
-  const u32 spacing = chunk.filled / kSampleWindows / element_bytes * element_bytes;
-  // The offsets are uneven so that the windows do not all meet the same columns.
-  const u32 offset = (spacing - window) / 19 * (i * 7 % kSampleWindows);
-  const u32 start = i * spacing + offset / element_bytes * element_bytes;
-  const u32 last = smaller(start + kMaxStreamBytes / 2, (i + 1) * spacing - window);
-  const u32 at = slide_to_content(chunk, start, last, window);
-  copy_bytes(sample + i * window, chunk.data + at, window, lane_index(), kWarpLanes);
-  return kSampleWindows * window;
+  const SampleWindow window = sample_window(chunk.filled, element_bytes, warp_index());
+  const u32 at = slide_to_content(chunk, window.first, window.last, window.size);
+  u8* const place = sample + warp_index() * window.size;
+  copy_bytes(place, chunk.data + at, window.size, lane_index(), kWarpLanes);
+  return kSampleWindows * window.size;
 }
 
 struct SamplePlane {
