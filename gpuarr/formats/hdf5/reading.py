@@ -17,10 +17,10 @@ from gpuarr.formats.files import OpenFile
 from gpuarr.formats.foreign import stock_edits
 from gpuarr.formats.frames import Hdf5Framing
 from gpuarr.formats.hdf5.bridge import Bridge
+from gpuarr.formats.hdf5.datatypes import hdf5_type
 from gpuarr.formats.hdf5.journal import repair_if_possible
 from gpuarr.formats.hdf5.last_chunks import open_chunked, unfilled_chunks
 from gpuarr.formats.hdf5.snapshot import Snapshot, read_consistently
-from gpuarr.formats.hdf5.datatypes import hdf5_type
 from gpuarr.formats.hdf5.writing import scalar_checksum
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, damaged_metadata, ragged_parts
 from gpuarr.formats.ragged import StoredRagged
@@ -136,6 +136,7 @@ def fetch_unfilled(file: OpenFile, uuid: str, spec: ArraySpec) -> dict[int, byte
 def _open_array(
     file: OpenFile, hdf5: h5py.File, spec: ArraySpec, uuid: str, verify: bool
 ) -> StoredArray | Unreadable:
+    interrupts.check(KeyboardInterrupt)  # other kinds would be reported as damage here
     try:
         with reporting_damage(file.path, repr(spec.name)):
             dataset = open_dataset(file.path, hdf5, spec)
