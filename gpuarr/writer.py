@@ -144,7 +144,10 @@ class Writer:
             with self._lock:
                 if self._table is not None:
                     self.commit()
-                    self._release()
+                    try:
+                        self._held.check_written()
+                    finally:
+                        self._release()
 
     def __len__(self) -> int:
         """Rows so far, committed or not, with those that the file had before."""

@@ -110,6 +110,10 @@ class HeldFile:
             files.sync_folder(os.path.dirname(self._target))
             self._name_is_durable = True
 
+    def check_written(self) -> None:
+        """After the last commit. A network file system may report a failed write only here."""
+        os.close(os.dup(self.file.descriptor))
+
     def release(self) -> None:
         """Give up the path. A file that was never published leaves no trace."""
         replacement, self._replacement = self._replacement, None

@@ -22,6 +22,8 @@ from gpuarr.pipeline.settings import Settings
 class Table:
     """After an error from `start`, `append` or `commit`, it is of no further use."""
 
+    manifest: Manifest  # its shapes are those of the last commit
+
     def __init__(self, appender: Appender, settings: Settings) -> None:
         self._appender, self._settings = appender, settings
         self._growing: dict[str, GrowingArray] = {}  # by the name of the dense array
@@ -91,7 +93,7 @@ class Table:
         self._rows_changed, self._last_chunks_in_file = False, True
 
     def _adopt(self, manifest: Manifest) -> None:
-        self.manifest: Manifest = manifest
+        self.manifest = manifest
         self._specs: dict[str, ArraySpec] = {spec.name: spec for spec in manifest.arrays}
         self.row_types: dict[str, RowType] = {}  # of every array that has rows, unlike a 0-d one
         self.lengths: dict[str, int] = {}
