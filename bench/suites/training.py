@@ -131,6 +131,7 @@ def _describe_epoch(report: Report, epoch: ColdEpoch, raw: int, stored: int, buf
     rates = {str(n + 1): len(epoch.labels) / 10 / max(s, 1e-9) for n, s in enumerate(epoch.tenths)}
     report.add_row("Samples a second in each tenth of the cold epoch", rates)
     _add_mixing(report, "the cold epoch's", epoch.labels)
+    report.note("The first tenth includes filling a window, and the last has none to read ahead.")
     report.note(
         "The cold epoch runs in a process whose RLIMIT_DATA lets it grow by the buffer plus "
         "256 MiB. No cgroup limits the page cache: the file is dropped from it before the epoch "
@@ -250,4 +251,4 @@ def _row_order(options: Options, report: Report, scale: float) -> None:
             name = f"row order: {name}"
             report.targets.append(Target(name, seconds, 1, "s", at_most=True, as_stated=scale == 1))
     labels = whole_order(ORDER_ROW_BYTES) * CLASSES // rows
-    _add_mixing(report, "80 GB, with a buffer of 1 GB", labels)
+    _add_mixing(report, "80 GB that does not shrink, with a buffer of 1 GB", labels)
