@@ -1,0 +1,77 @@
+"""What the golden files hold. It depends on no random generator, whose output could change."""
+
+import hashlib
+
+import ml_dtypes
+import numpy as np
+
+ATTRS = {"units": "µm", "step": 7, "nested": {"list": [1, 2.5, None, True]}}
+
+
+def noise(count, dtype="u1"):
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer(hashlib.shake_128(b"golden").digest(size), dtype).copy()
+
+
+def sparse():
+    """Rows of three padded blocks."""
+    x = np.zeros((3, 70_001), "<u4")
+    x[:, 1000:60_000].reshape(3, -1, 1000)[..., :6] = (
+        noise(3 * 59 * 6, "<u4").reshape(3, 59, 6) >> 1
+    )
+    return x.view("<f4")
+
+
+def mapping():
+    record = np.dtype(
+        [("id", ">i2"), ("when", "<M8[s]"), ("tag", "<U2"), ("xy", "<f4", (2,))], align=True
+    )
+    records = np.zeros(5, record)
+    records["id"], records["when"], records["tag"] = np.arange(5), np.arange(5), "é"
+    return {
+        "runs": sparse(),
+        "planes": (noise(6000, "<u2") % 40 * 1000 + 7).astype("<u4").reshape(60, 100),
+        "bytedelta": np.cumsum(noise(5000) % 9).astype("<i8"),
+        "pixels": np.cumsum(noise(4 * 32 * 32 * 3).reshape(4, 32, 32, 3) % 3, axis=2).astype("u1"),
+        "general": np.tile(noise(300), 100),
+        "group/scalar": np.array(2.5),
+        "empty": np.zeros((3, 0), "<i2"),
+        "bfloat16": noise(50, ml_dtypes.bfloat16),
+        "float8": noise(50, ml_dtypes.float8_e4m3fn),
+        "records": records,
+    }
+
+
+def table():
+    return (noise(40 * 50) % 16).astype("<f8").reshape(40, 50)
+
+
+def ragged():
+    return {
+        "rows": [np.arange(n * 2, dtype="<i4").reshape(n, 2) for n in (3, 0, 2)],
+        "bytes": [b"\0\xff", b"", b"abc"],
+        "text": ["één", "", "three"],
+        "label": np.arange(3, dtype="<i8"),
+    }
+
+
+# Each file of format version 1, and what it holds.
+FORMAT_1 = {
+    "mapping.h5": mapping,
+    "gpu-engine.h5": lambda: {name: mapping()[name] for name in ("runs", "planes", "pixels")},
+    "sparse.b2nd": sparse,
+    "records.b2nd": lambda: mapping()["records"],
+    "scalar.b2nd": lambda: mapping()["group/scalar"],
+    **{
+        f"{codec}.{kind}": table
+        for codec in ("zstd", "lz4", "gzip", "none")
+        for kind in ("h5", "b2nd")
+    },
+    "chunked.h5": table,
+    "keep-bits.h5": table,
+    "appended.h5": table,
+    "appended.b2nd": table,
+    "killed-in-commit.h5": table,
+    "ragged.h5": ragged,
+    "sharded.h5": table,
+}
