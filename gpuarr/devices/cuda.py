@@ -87,6 +87,13 @@ def on_device(index: int) -> Iterator[Any]:
         raise DeviceError(f"GPU {index} failed: {error}") from error
 
 
+def compiler_advice() -> str:
+    """What to install when CuPy cannot compile: it needs CUDA's headers as well as NVRTC."""
+    suffix = "-cu12" if require_cupy().cuda.runtime.runtimeGetVersion() < 13000 else ""
+    packages = f"nvidia-cuda-nvrtc{suffix} nvidia-cuda-runtime{suffix}"
+    return f'Run `pip install {packages}`, or use engine="cpu".'
+
+
 def new_event() -> Any:
     """Waiting for it sleeps, where a default event would spin a core that could be compressing."""
     return require_cupy().cuda.Event(block=True, disable_timing=True)

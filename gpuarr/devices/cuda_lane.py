@@ -10,6 +10,7 @@ import numpy as np
 from gpuarr import interrupts
 from gpuarr.devices import cuda
 from gpuarr.devices.cuda import DeviceArray
+from gpuarr.errors import DeviceError
 from gpuarr.layout.grid import Shape, divide_up
 
 # Of the promised 512 MiB; the rest is for code and the allocator.
@@ -82,7 +83,14 @@ class Lane:
                 shape = (*array.shape, item_bytes // word)
                 return cupy.ndarray(shape, f"u{word}", first, (*array.strides, word))
 
-            cupy.copyto(words(target), words(source))
+            try:
+                cupy.copyto(words(target), words(source))
+            except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError):
+                raise
+            except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
+                raise DeviceError(
+                    f"CuPy could not compile a strided copy ({error}). {cuda.compiler_advice()}"
+                ) from error
 
     def start_download(self, nbytes: int, copies: Iterable[Copy]) -> np.ndarray:
         """The result is valid from the next `wait` until the next download."""

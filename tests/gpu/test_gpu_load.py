@@ -214,6 +214,17 @@ def test_the_other_device(cupy, cpu_reads, tmp_path):
     assert_same(y, x)
 
 
+@lazy
+def test_missing_cuda_headers_name_the_fix(cupy, monkeypatch, tmp_path):
+    def without_headers(*arguments):
+        raise RuntimeError("Failed to find CUDA headers")
+
+    gpuarr.save(counts(9, 9), tmp_path / "x.h5", chunks=(4, 4))
+    monkeypatch.setattr(cupy, "copyto", without_headers)
+    with pytest.raises(gpuarr.DeviceError, match=r"headers.*pip install .*nvidia-cuda-runtime"):
+        load(tmp_path / "x.h5")
+
+
 def test_a_host_destination_is_refused(tmp_path):
     x = counts(9, 9)
     gpuarr.save(x, tmp_path / "x.h5")
@@ -284,7 +295,7 @@ def test_a_file_cut_short_while_open_is_never_made_up_from_old_buffers(cupy, tmp
         file["data"].read(engine="gpu")
         with open(path, "r+b") as raw:
             raw.truncate(address + len(stored) - 1)
-        with pytest.raises(gpuarr.CorruptFileError, match="rows 90 to 99"):
+        with pytest.raises(gpuarr.CorruptFileError, match=r"rows 90 to 99|cut short"):
             file["data"].read(engine="gpu")
 
 

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from gpuarr.devices import cuda
 from gpuarr.errors import DeviceError
 
 NVRTC_OPTIONS = ("--std=c++17",)
@@ -44,8 +45,7 @@ def kernel_source(name: str) -> str:
 
 def load_module(name: str) -> Any:
     """Return the compiled `cupy.RawModule` of a file such as "encode.cu" on the current device."""
-    import cupy
-
+    cupy = cuda.require_cupy()
     key = (name, cupy.cuda.runtime.getDevice())
     with _compiling:
         if key not in _modules:
@@ -59,18 +59,16 @@ def _compile(cupy: Any, name: str) -> Any:
 
         nvrtc.getVersion()
     except (ImportError, OSError, RuntimeError) as error:
-        cuda_12 = cupy.cuda.runtime.runtimeGetVersion() < 13000
-        package = "nvidia-cuda-nvrtc-cu12" if cuda_12 else "nvidia-cuda-nvrtc"
         raise DeviceError(
             f'engine="gpu" compiles its kernels with NVRTC, which did not load ({error}). '
-            f'Run `pip install {package}`, or use engine="cpu".'
+            + cuda.compiler_advice()
         ) from error
     module = cupy.RawModule(code=kernel_source(name), options=NVRTC_OPTIONS)
     try:
         module.compile()
     except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
         raise DeviceError(
-            f"{name} did not compile or load on this GPU. Update NVRTC and the NVIDIA driver, "
-            f'or use engine="cpu". The cause: {error}'
+            f"{name} did not compile or load on this GPU, which needs CUDA's headers and a recent "
+            f"NVRTC and driver. {cuda.compiler_advice()} The cause: {error}"
         ) from error
     return module
