@@ -1,4 +1,8 @@
-"""Every kernel compiles for every architecture with no register spills, and ships in the wheel."""
+"""Every kernel compiles with no register spills, and ships in the wheel.
+
+Each architecture costs each compiler about 14 seconds. So both take the oldest and the newest, and
+NVRTC the H100's too, unless GPUARR_ALL_ARCHITECTURES=1 asks for everything.
+"""
 
 import hashlib
 import os
@@ -15,7 +19,10 @@ from gpuarr.errors import DeviceError
 
 ROOT = Path(__file__).parents[2]
 BUILDS = ROOT / "build" / "kernel-builds"
-ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+if os.environ.get("GPUARR_ALL_ARCHITECTURES") == "1":
+    FOR_NVRTC = FOR_NVCC = (75, 80, 86, 89, 90, 100, 120)
+else:
+    FOR_NVRTC, FOR_NVCC = (75, 90, 120), (75, 120)
 SOURCES = sorted(path.name for path in source.kernel_folder().glob("*.cu"))
 
 SPILLING_KERNEL = """
@@ -52,7 +59,7 @@ def spilled_bytes(log):
     return [int(size) for size in re.findall(r"(\d+) bytes spill stores", log)]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", FOR_NVRTC)
 @pytest.mark.parametrize("name", SOURCES)
 def test_nvrtc_compiles_without_spills(name, architecture):
     code = source.kernel_source(name)
@@ -82,7 +89,7 @@ def configure(folder, *options):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_compiles_without_spills():
     known = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True).split()
-    architectures = [str(number) for number in ARCHITECTURES if f"sm_{number}" in known]
+    architectures = [str(number) for number in FOR_NVCC if f"sm_{number}" in known]
     folder = BUILDS / "nvcc"
     listed = ";".join(architectures)
     configure(folder, "-DGPUARR_CHECK_CUDA=ON", f"-DGPUARR_CUDA_ARCHITECTURES={listed}")
