@@ -1,5 +1,6 @@
 #include "analysis.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "kernels.h"
@@ -65,10 +66,12 @@ Histogram sample_bytes(const u8* data, u32 size) {
   return count_bytes(sample, kHistogramSampleBytes);
 }
 
-// Numeric data thins out gradually, so what a sample lacks lies beside its rare symbols.
+// Numeric data thins out gradually, so what a sample lacks lies beside its rare symbols. Under a
+// wide alphabet it may lie anywhere, and codes for all cost little.
 void add_likely_symbols(Histogram& sample) {
-  constexpr u32 kRare = 8, kReach = 10;
-  u8 rare[256 + 2 * kReach], likely[256] = {};
+  constexpr u32 kRare = 8, kReach = 10, kWideAlphabet = 64;
+  u8 rare[256 + 2 * kReach], likely[256];
+  std::memset(likely, 256 - std::count(sample.begin(), sample.end(), 0u) >= kWideAlphabet, 256);
   for (u32 symbol = 0; symbol < 256; symbol++) rare[kReach + symbol] = sample[symbol] - 1 < kRare;
   std::memcpy(rare, rare + 256, kReach);
   std::memcpy(rare + 256 + kReach, rare + kReach, kReach);

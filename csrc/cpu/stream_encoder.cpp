@@ -60,6 +60,10 @@ void StreamEncoder::prepare_huffman(const Histogram& literals) {
 void StreamEncoder::prepare(const Histogram& literals, const CodedRun* runs, u32 run_count,
                             u32 streams) {
   prepare_huffman(literals);
+  prepare_runs(runs, run_count, streams);
+}
+
+void StreamEncoder::prepare_runs(const CodedRun* runs, u32 run_count, u32 streams) {
   if (!run_count) return;
   u32 literal_counts[kLiteralCodes] = {}, repeat_counts[kRepeatCodes] = {};
   for (u32 i = 0; i < run_count; i++) {
@@ -126,10 +130,18 @@ u8* StreamEncoder::write_plane(const u8* data, u32 size, u8* out) {
   Histogram counts = {};
   if (probe.runs) {
     const RunScan scan = scan_runs(data, size, plane_literals_, plane_runs_, &counts);
+    const ScannedStream with_runs = {
+        data, size, plane_literals_, scan.literal_count, plane_runs_, scan.run_count};
+    if (scan.literal_count <
+        kMinHuffmanLiterals) {  // as bytedelta makes of a nearly constant plane
+      description_bytes_ = 0;
+      prepare_runs(plane_runs_, scan.run_count, 1);
+      return write(with_runs, out);
+    }
     const Histogram literals = count_bytes(plane_literals_, scan.literal_count);
     for (u32 symbol = 0; symbol < 256; symbol++) counts[symbol] += literals[symbol];
     if (huffman_cost(literals) + u64(scan.run_count) * kRunCost < huffman_cost(counts)) {
-      stream = {data, size, plane_literals_, scan.literal_count, plane_runs_, scan.run_count};
+      stream = with_runs;
       counts = literals;
     }
   } else {

@@ -37,6 +37,7 @@ class StreamEncoder {
 
   u8* write_from_sample(const ScannedStream& stream, u8* out);
   void prepare_huffman(const Histogram& literals);
+  void prepare_runs(const CodedRun* runs, u32 run_count, u32 streams);
   u8* write_literals(const u8* literals, u32 count, u8* out) const;
 
   int sampling_credit_ = kFirstCredit;
