@@ -149,6 +149,14 @@ def test_mutated_files(tmp_path, kind):
     assert refused
 
 
+def test_npz_whose_directory_was_zeroed_is_not_taken_for_empty(tmp_path):
+    data = bytearray(SEEDS["npz"]())
+    data[-12:-6] = bytes(6)  # the count of members, and the directory's size
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(gpuarr.CorruptFileError, match="lists none"):
+        gpuarr.load(tmp_path / "a")
+
+
 @pytest.mark.parametrize(
     "options",
     [hdf5plugin.Blosc2(), hdf5plugin.Zstd(), {"compression": 1, "shuffle": 1, "fletcher32": 1}],

@@ -41,6 +41,8 @@ def _list_members(file: OpenFile) -> list[zipfile.ZipInfo]:
     count = int.from_bytes(end[10:12], "little")
     if end.startswith(b"PK\5\6") and count not in (len(members) & 0xFFFF, 0xFFFF):
         raise damaged(file.path, f"its zip directory lists {len(members)} of {count} members")
+    if not members and file.read_at(0, 4) == b"PK\3\4":
+        raise damaged(file.path, "it has members, but its zip directory lists none")
     return members
 
 
