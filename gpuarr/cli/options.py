@@ -4,7 +4,7 @@ import argparse
 import errno
 import os
 
-from gpuarr.codecs.spec import _CODECS
+from gpuarr.codecs.spec import CODECS
 
 
 def count(text: str) -> int:
@@ -23,7 +23,7 @@ def add_progress(parser: argparse.ArgumentParser) -> None:
 
 def add_output(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--codec", choices=_CODECS, default="auto", help="gzip needs no HDF5 plugin; default: auto")
+    add("--codec", choices=CODECS, default="auto", help="gzip needs no HDF5 plugin; default: auto")
     add("--level", type=int, metavar="N", help="for zstd, lz4 and gzip")
     add("-f", "--force", action="store_true", help="replace OUTPUT if it exists")
     add_progress(parser)

@@ -17,7 +17,7 @@ from gpuarr.layout.grid import Grid, Shape
 
 # A codec's levels, and its default one.
 _LEVELS = {"zstd": (range(1, 10), 3), "lz4": (range(1, 10), 5), "gzip": (range(10), 4)}
-_CODECS = ("auto", *_LEVELS, "none")
+CODECS = ("auto", *_LEVELS, "none")
 # Small enough to notice Ctrl-C soon, and, with one block to a chunk, to slice.
 _SLOW_CHUNK_BYTES = 512 << 10
 _DEFLATE_CHUNK_BYTES = 256 << 10
@@ -37,8 +37,8 @@ class Compression:
 
     @classmethod
     def parse(cls, codec: Any, level: Any, keep_bits: Any) -> "Compression":
-        if codec not in _CODECS:
-            raise ValueError(f"codec must be one of {', '.join(map(repr, _CODECS))}, not {codec!r}")
+        if codec not in CODECS:
+            raise ValueError(f"codec must be one of {', '.join(map(repr, CODECS))}, not {codec!r}")
         if codec in _LEVELS:
             levels, default = _LEVELS[codec]
             level = default if level is None else whole_number(level, "level")

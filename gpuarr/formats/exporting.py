@@ -109,9 +109,9 @@ def _plain_leaf(leaf: np.dtype, array: Stream) -> np.dtype:
 
 def _safetensors_dtype(array: Stream) -> str:
     if dtypes.is_extension(array.dtype) and array.dtype.isnative:
-        codes = [c for c, name in safetensors._EXTENSION_DTYPES.items() if name == array.dtype.name]
+        codes = [c for c, name in safetensors.EXTENSION_DTYPES.items() if name == array.dtype.name]
     else:
-        codes = [code for code, name in safetensors._DTYPES.items() if array.dtype == name]
+        codes = [code for code, name in safetensors.DTYPES.items() if array.dtype == name]
     if not codes:
         raise _cannot_hold("safetensors", array)
     return codes[0]

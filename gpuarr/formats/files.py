@@ -184,7 +184,7 @@ def sync_folder(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def _claim(path: str) -> Iterator[OpenFile | None]:
+def claim(path: str) -> Iterator[OpenFile | None]:
     """The file about to be replaced, if any, locked against a Writer."""
     try:
         old = OpenFile.for_reading(path)
@@ -206,7 +206,7 @@ def _claim(path: str) -> Iterator[OpenFile | None]:
             unlock(old)
 
 
-def _copy_permissions(old: OpenFile, descriptor: int) -> None:
+def copy_permissions(old: OpenFile, descriptor: int) -> None:
     status = os.fstat(old.descriptor)
     # Each step can be beyond this user's rights or this file system.
     for owner in ((-1, status.st_gid), (status.st_uid, -1)):
@@ -245,7 +245,7 @@ def _give_name(file: OpenFile, name: str, sync: bool) -> None:
             with open(file.descriptor, "rb", closefd=False) as source:
                 shutil.copyfileobj(source, copy)
             copy.flush()
-            _copy_permissions(file, copy.fileno())
+            copy_permissions(file, copy.fileno())
             if sync:
                 os.fsync(copy.fileno())
 
@@ -269,7 +269,7 @@ class Replacement:
         self._named, self._process = unnamed is None, os.getpid()
         self.file = (FlushedFile if self.sync else OpenFile)(path, descriptor)
         if old:
-            _copy_permissions(old, descriptor)
+            copy_permissions(old, descriptor)
 
     def give_name(self) -> None:
         """Call it once the file is complete."""
@@ -292,13 +292,13 @@ def replacing(path: str, sync: bool | None) -> Iterator[OpenFile]:
     """A new file that takes the place of `path` if the block succeeds, and else leaves no trace."""
     target = resolve_target(path)
     with interrupts.held(), contextlib.ExitStack() as cleanup:
-        with _claim(target) as old:
+        with claim(target) as old:
             new = Replacement(path, target, old, sync)
             cleanup.callback(new.discard)
         yield new.file
         new.give_name()
         new.file.close()  # a network file system may report a failed write only here
-        with _claim(target):
+        with claim(target):
             interrupts.check()
             os.replace(new.temporary, target)
         if new.sync:

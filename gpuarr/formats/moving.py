@@ -5,7 +5,7 @@ import errno
 import os
 
 from gpuarr import interrupts
-from gpuarr.formats.files import OpenFile, _claim, _copy_permissions, sync_folder
+from gpuarr.formats.files import OpenFile, claim, copy_permissions, sync_folder
 
 
 def check_replaceable(path: str) -> None:
@@ -15,7 +15,7 @@ def check_replaceable(path: str) -> None:
     target = os.path.realpath(path)
     if not os.path.isdir(os.path.dirname(target)):
         raise FileNotFoundError(errno.ENOENT, "the folder for this file does not exist", path)
-    with _claim(target):
+    with claim(target):
         pass
 
 
@@ -25,10 +25,10 @@ def move_into_place(finished: str, path: str) -> None:
     with (
         interrupts.held(),
         contextlib.closing(OpenFile.for_reading(finished)) as new,
-        _claim(target) as old,
+        claim(target) as old,
     ):
         if old:
-            _copy_permissions(old, new.descriptor)
+            copy_permissions(old, new.descriptor)
             os.fsync(new.descriptor)
         os.replace(finished, target)
         if old:

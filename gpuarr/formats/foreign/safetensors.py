@@ -15,13 +15,13 @@ from gpuarr.formats.stored import StoredFile
 from gpuarr.layout.dtypes import extension_dtype
 
 _LENGTH_BYTES = 8
-_DTYPES = {
+DTYPES = {
     "BOOL": "?",
     "C64": "<c8",
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"<{kind.lower()}{bits // 8}" for kind in "IU" for bits in (8, 16, 32, 64)},
 }
-_EXTENSION_DTYPES = {
+EXTENSION_DTYPES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
@@ -81,10 +81,10 @@ def _check_entries(entries: dict[str, Any]) -> int:
 
 def _open_tensor(file: OpenFile, name: str, entry: dict[str, Any], start: int) -> FlatArray:
     kind, shape, (first, last) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-    if kind in _DTYPES:
-        dtype = np.dtype(_DTYPES[kind])
-    elif kind in _EXTENSION_DTYPES:
-        dtype = extension_dtype(_EXTENSION_DTYPES[kind])
+    if kind in DTYPES:
+        dtype = np.dtype(DTYPES[kind])
+    elif kind in EXTENSION_DTYPES:
+        dtype = extension_dtype(EXTENSION_DTYPES[kind])
     else:
         raise UnsupportedError(
             f"{file.path} holds {name!r} as {kind!r:.40}, for which NumPy has no dtype: "
