@@ -225,6 +225,14 @@ def test_mutated_manifests_with_matching_checksums(tmp_path, kind):
         read_or_refuse(path, verify=number % 4 > 0)
 
 
+def test_an_array_with_axes_cannot_claim_to_be_a_scalar(tmp_path):
+    gpuarr.save(X, path := tmp_path / "a.h5")
+    document = manifest_of(path)
+    document["arrays"][0]["encoding"] = "scalar"
+    forge_manifest(path, document)
+    assert_identical(gpuarr.load(path, verify=False), X)
+
+
 def test_mutated_safetensors_headers(tmp_path):
     seed = SEEDS["safetensors"]()
     start = 8 + int.from_bytes(seed[:8], "little")

@@ -139,6 +139,11 @@ def test_rewritten_ragged_rows(tmp_path):
         file["text/values"][0] = ord("O")
     assert_refused(path)
     assert gpuarr.load(path, name="text", verify=False) == ["One", "three"]
+    with h5py.File(path, "r+") as file:
+        del file["text/offsets"]
+        file["text/offsets"] = 0
+    with pytest.raises(gpuarr.CorruptFileError, match="offsets"):
+        gpuarr.load(path, verify=False)
 
 
 @pytest.mark.parametrize("verify", [True, False])

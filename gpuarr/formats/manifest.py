@@ -172,6 +172,7 @@ def _spec_from_json(entry: dict[str, Any], path: str) -> ArraySpec:
         and 0 < math.prod(chunks) * dtype.itemsize <= MAX_CHUNK_BYTES
         and entry["salt"] < 1 << 32
         and dtype.subdtype is None
+        and not (shape and entry["encoding"] == "scalar")
     ):
         raise ValueError(f"the layout of {entry['name']!r} is impossible")
     compression = Compression.parse(entry["codec"], entry.get("level"), entry.get("keep_bits"))

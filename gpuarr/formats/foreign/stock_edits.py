@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from gpuarr.codecs.spec import ArraySpec
 from gpuarr.errors import CorruptFileError, GpuarrError
 from gpuarr.formats.checked import CheckedArray
 from gpuarr.formats.files import OpenFile
@@ -53,12 +54,26 @@ def tolerate_in_hdf5(file: OpenFile, manifest: Manifest, dense: Arrays) -> None:
         if isinstance(array, CheckedArray):
             _give_stand_in(array, partial(open_stock, spec.name, spec.dtype))
         elif isinstance(array, Unreadable):
-            dense[spec.name] = attempt(open_stock, spec.name, spec.dtype)
+            found = attempt(open_stock, spec.name, spec.dtype)
+            if spec.name.rpartition("/")[0] in manifest.ragged:
+                if _can_be_ragged_part(found, spec):
+                    dense[spec.name] = found
+                continue
+            dense[spec.name] = found
             with contextlib.suppress(GpuarrError):
-                if spec.name.rpartition("/")[0] not in manifest.ragged and not find(spec.name):
+                if not find(spec.name):
                     del dense[spec.name]
     if manifest.arrays and not dense:
         raise damaged_metadata(file.path, "none of its arrays is left")
+
+
+def _can_be_ragged_part(found: StoredArray | Unreadable, spec: ArraySpec) -> bool:
+    if isinstance(found, Unreadable) or (found.dtype, len(found.shape)) != (
+        spec.dtype,
+        len(spec.shape),
+    ):
+        return False
+    return found.shape[0] > 0 or not spec.name.endswith("/offsets")
 
 
 def _give_stand_in(array: CheckedArray, open_stock: Callable[[], StoredArray]) -> None:
