@@ -1,8 +1,12 @@
 """Counting the seeks that gpuarr's reads would cost a hard disk."""
 
+import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from unittest import mock
 
 import numpy as np
@@ -33,25 +37,42 @@ class Seeks:
 def counting() -> Iterator[Seeks]:
     """Follow every read of an HDF5 file that gpuarr wrote, on any thread, through the file.
 
-    Chunks are placed exactly, and the blocks within one as if they were equally large.
+    Chunks are placed exactly, and the blocks within one as if they were equally large. A
+    decoder's second read of a chunk, which the reading thread has just cached, is not the disk's.
     """
+    from gpuarr.datasets import decoding
     from gpuarr.formats.checked import Blosc2Array
 
     seeks, read_ranges = Seeks(), Blosc2Array.read_ranges
+    cache_chunk, cached = decoding.cache_chunk, Counter[tuple[str, int]]()
+    lock = threading.Lock()
+
+    def traced_caching(array: Blosc2Array, chunk: int) -> None:
+        start = int(array.index.offsets[chunk])
+        with lock:
+            seeks.read(start, start + int(array.index.sizes[chunk]))
+            cached[array.name, chunk] += 1
+        cache_chunk(array, chunk)
 
     def traced(array: Blosc2Array, ranges: np.ndarray, *rest: object) -> None:
-        layout, last_chunk = array.spec.layout, None
-        for block in _blocks(ranges, layout.block_bytes):
-            chunk, within = divmod(block, layout.blocks)
-            start, size = int(array.index.offsets[chunk]), int(array.index.sizes[chunk])
-            if chunk != last_chunk:
+        layout = array.spec.layout
+        places = (divmod(block, layout.blocks) for block in _blocks(ranges, layout.block_bytes))
+        with lock:
+            for chunk, blocks in groupby(places, itemgetter(0)):
+                if cached[array.name, chunk]:
+                    cached[array.name, chunk] -= 1
+                    continue
+                start, size = int(array.index.offsets[chunk]), int(array.index.sizes[chunk])
                 seeks.read(start, start)  # The chunk's head says where its blocks are.
-                last_chunk = chunk
-            filled = -(-array.grid.filled_bytes(chunk) // layout.block_bytes)
-            seeks.read(start + size * within // filled, start + size * (within + 1) // filled)
+                filled = -(-array.grid.filled_bytes(chunk) // layout.block_bytes)
+                for _, n in blocks:
+                    seeks.read(start + size * n // filled, start + size * (n + 1) // filled)
         read_ranges(array, ranges, *rest)
 
-    with mock.patch.object(Blosc2Array, "read_ranges", traced):
+    with (
+        mock.patch.object(Blosc2Array, "read_ranges", traced),
+        mock.patch.object(decoding, "cache_chunk", traced_caching),
+    ):
         yield seeks
 
 

@@ -1,13 +1,14 @@
 """Reading some rows of one array into memory, and picking batches from them."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from gpuarr.datasets.decoding import Decoders, Piece
 from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.stored import StoredArray
 from gpuarr.layout.dtypes import bits_dtype
@@ -21,11 +22,9 @@ Rows = range | np.ndarray  # numbers of rows in the file, in any order; an array
 LENGTHS_SUFFIX = "_lengths"
 # Index arithmetic takes several words for each row, so it works on this many at a time.
 ROWS_AT_ONCE = 1 << 18
-# A read can be stopped between pieces. Ragged ones end inside a chunk, which costs a seek.
-_PIECE_BYTES = 4 * CHUNK_BYTES
-_RAGGED_PIECE_BYTES = 16 * CHUNK_BYTES
 # From this length on, a Python step for each row costs less than an index for each item.
 _LONG_ROW = 256
+_NO_LIMIT = 1 << 62
 
 
 class Stopped(Exception):
@@ -34,14 +33,27 @@ class Stopped(Exception):
 
 @dataclass(frozen=True)
 class Workspace:
-    """Where a read gets its memory, and how it learns that it should give up."""
+    """Where a read gets its memory and its help, and how it learns that it should give up."""
 
     allocate: Allocate = np.empty
     stopped: Callable[[], bool] = lambda: False
+    decoders: Decoders | None = None  # without them, the calling thread does all the work
 
     def check(self) -> None:
         if self.stopped():
             raise Stopped
+
+    def read(self, array: StoredArray, pieces: Iterable[Piece]) -> None:
+        if self.decoders is None:
+            for piece in pieces:
+                piece.read()
+        else:
+            self.decoders.read(array, self._until_stopped(pieces))
+
+    def _until_stopped(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        for piece in pieces:
+            self.check()
+            yield piece
 
 
 class Loaded(Protocol):
@@ -80,7 +92,7 @@ def in_groups(rows: Rows) -> Iterator[tuple[int, Rows]]:
 
 
 def load_rows(column: Column, rows: Rows, workspace: Workspace) -> Loaded:
-    """Read each row once, in the file's order and in the calling thread."""
+    """Read each row once, in the file's order."""
     places = None
     if not ascends(rows):
         rows, places = np.unique(as_array(rows), return_inverse=True)
@@ -101,15 +113,18 @@ class _DenseRows:
         self._array, self._places = array, places
         holder = array.dtype if array.dtype.hasobject else bits_dtype(array.dtype)
         self._bits = workspace.allocate((len(rows), *array.shape[1:]), holder)
-        if not self._bits.size:
-            return
-        most_chunks = max(1, _PIECE_BYTES // array.grid.chunk_bytes)
+        if self._bits.size:
+            piece_bytes = CHUNK_BYTES if workspace.decoders else 4 * CHUNK_BYTES
+            workspace.read(array, self._pieces(rows, max(1, piece_bytes // array.grid.chunk_bytes)))
+
+    def _pieces(self, rows: Rows, most_chunks: int) -> Iterator[Piece]:
+        array = self._array
         for first, group in in_groups(rows):
             selection = (group, *everything(array.shape[1:]))
             array.prepare(selection)
-            for piece, box in array.cut(selection, most_chunks):
-                workspace.check()
-                array.read(piece, self._bits[first:][box])
+            for part, box in array.cut(selection, most_chunks):
+                read = partial(array.read, part, self._bits[first:][box])
+                yield Piece(int(part[0][0]), int(part[0][-1]), len(part[0]), read)
 
     def rows(self, indices: np.ndarray, allocate: Allocate = np.empty) -> Any:
         if self._places is not None:
@@ -136,14 +151,26 @@ class _RaggedRows:
         values = column.values
         shape = (int(edges[-1]) + 1, *values.shape[1:])  # the last step is for padding
         self._bits = workspace.allocate(shape, bits_dtype(values.dtype))
-        piece_steps = max(1, _RAGGED_PIECE_BYTES // max(1, column.step_bytes))
-        for first, group in in_groups(starts):
-            pieces = edges[first:][: len(group)] // piece_steps
-            inner = np.flatnonzero(np.diff(pieces)) + first + 1
-            for begin, end in itertools.pairwise([first, *inner.tolist(), first + len(group)]):
-                workspace.check()
-                stops = starts[begin:end] + np.diff(edges[begin : end + 1])
-                column.read_spans(starts[begin:end], stops, self._bits[edges[begin] : edges[end]])
+        height = values.grid.chunks[0] * max(1, CHUNK_BYTES // max(1, values.grid.chunk_bytes))
+        workspace.read(values, self._pieces(starts, height if workspace.decoders else _NO_LIMIT))
+
+    def _pieces(self, all_starts: np.ndarray, height: int) -> Iterator[Piece]:
+        """The rows' values, cut at every multiple of `height`, even inside a row."""
+        filled = 0
+        for first in range(0, len(all_starts), ROWS_AT_ONCE):
+            starts = all_starts[first:][:ROWS_AT_ONCE]
+            stops = starts + np.diff(self._edges[first:][: len(starts) + 1])
+            row = high = 0
+            while row < len(starts):
+                low = max(high, int(starts[row]))
+                high = low - low % height + height
+                rows = slice(row, starts.searchsorted(high))
+                begins, ends = np.maximum(starts[rows], low), np.minimum(stops[rows], high)
+                if size := int((ends - begins).sum()):
+                    out = self._bits[filled : filled + size]
+                    read = partial(self._column.read_spans, begins, ends, out)
+                    yield Piece(low, int(ends[-1]) - 1, size, read)
+                row, filled = int(stops.searchsorted(high, "right")), filled + size
 
     def rows(self, indices: np.ndarray) -> list[Any]:
         starts, lengths = self._spans(indices)

@@ -11,8 +11,9 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.codecs.spec import whole_number
 from gpuarr.datasets import arguments, order
-from gpuarr.datasets.columns import LENGTHS_SUFFIX, Rows, ascends, in_groups
+from gpuarr.datasets.columns import LENGTHS_SUFFIX, Rows, ascends, bulk, in_groups
 from gpuarr.datasets.dataset import Dataset
+from gpuarr.datasets.decoding import affordable_threads
 from gpuarr.datasets.planning import plan_reads
 from gpuarr.datasets.prefetch import Prefetcher, Source
 from gpuarr.devices import host
@@ -49,7 +50,7 @@ class Loader:
         drop_last: Deliver only full batches.
         pad_value: Pads a ragged array `x`, which comes with `x_lengths`. Can be a dict by name.
         transform: Takes a batch on the host and returns the dict to deliver. Runs on threads.
-        threads: How many batches are made at once. It never changes the order.
+        threads: How many decode, and make batches, at once. It never changes the order.
 
     Example:
         for batch in gpuarr.Loader(train, batch_size=64, framework="torch"):
@@ -159,6 +160,8 @@ class Loader:
         key = (self._seed, progress.epoch) if self._shuffle else None
         epoch = order.Epoch(self._source.plan.layout, self._batches, key)
         threads = self._threads or host.available_cores()
+        arrays = map(bulk, self._source.columns)
+        decoders = self._threads or min(threads, affordable_threads(arrays))
         feed, transform = Feed(self._placement), self._transform
         depth, largest = _FEWEST_AHEAD, 1
         # JAX has no 64-bit integers unless it is told to.
@@ -179,7 +182,8 @@ class Loader:
             feed.send(parcel)
             prefetcher.start(depth)
 
-        with feed, Prefetcher(self._source, epoch, progress.batch, threads, finish) as prefetcher:
+        prefetcher = Prefetcher(self._source, epoch, progress.batch, threads, decoders, finish)
+        with feed, prefetcher:
             prefetcher.start(depth)
             while progress.batch < len(self):
                 if not feed.in_flight:

@@ -41,8 +41,9 @@ class Arena:
 class Recycler:
     """Memory for one array of each batch. It is reused only once the last view of it is gone."""
 
-    def __init__(self) -> None:
-        self._free: deque[np.ndarray] = deque(maxlen=2)
+    def __init__(self, most_idle: int) -> None:
+        self._free: deque[np.ndarray] = deque(maxlen=most_idle)
+        self._last_size: int | None = None
 
     def allocate(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
@@ -55,10 +56,12 @@ class Recycler:
         return lease.view(dtype).reshape(shape)
 
     def _take(self, size: int) -> np.ndarray:
+        varies, self._last_size = self._last_size not in (None, size), size
         with contextlib.suppress(IndexError):
             if size <= len(memory := self._free.pop()) <= 4 * size:
                 return memory
-        return np.empty(size, np.uint8)
+        # Room for the longer batches to come. Pages that are never touched cost nothing.
+        return np.empty(size * 3 // 2 if varies else size, np.uint8)
 
 
 def _give_back(free: "weakref.ref[deque[np.ndarray]]", memory: np.ndarray) -> None:

@@ -1,7 +1,8 @@
 """The threads behind one pass of a Loader.
 
-One thread reads, so that the disk sees a single stream; the others make batches. Only the
-consumer hands out work, so no thread ever waits for it, and an abandoned pass just falls idle.
+One thread reads, so that the disk sees a single stream; some decode behind it, and others make
+batches. Only the consumer hands out windows and batches, so no thread ever waits for it, and an
+abandoned pass just falls idle.
 """
 
 import threading
@@ -15,6 +16,7 @@ import numpy as np
 
 from gpuarr.datasets import order
 from gpuarr.datasets.columns import Column, Loaded, Rows, Workspace, load_rows
+from gpuarr.datasets.decoding import Decoders
 from gpuarr.datasets.memory import Arena, Recycler
 from gpuarr.datasets.planning import Plan
 from gpuarr.layout.selection import Positions
@@ -50,6 +52,7 @@ class Prefetcher(Generic[Result]):
         epoch: order.Epoch,
         first: int,
         threads: int,
+        decoders: int,
         finish: Callable[[dict[str, Any]], Result],
     ) -> None:
         self._source, self._epoch, self._finish = source, epoch, finish
@@ -58,17 +61,19 @@ class Prefetcher(Generic[Result]):
         self._free = [Arena(source.plan.layout.window_bytes or 0) for _ in range(2)]
         self._windows: deque[tuple[range, Future[_Window], Arena]] = deque()
         self._batches: deque[Future[Result]] = deque()
-        self._recyclers = {column.name: Recycler() for column in source.columns}
+        self._recyclers = {column.name: Recycler(threads + 2) for column in source.columns}
         self._stop = threading.Event()
         self._own_threads: set[threading.Thread] = set()
         self._reader, self._workers = self._pool(1), self._pool(threads)
+        # Not the workers, which may all be waiting for the window that these decode.
+        self._decoders = Decoders(self._pool(decoders), decoders)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop.set()
-        pools = self._workers, self._reader
+        pools = self._workers, self._reader, self._decoders.pool
         for pool in pools:
             pool.shutdown(wait=False, cancel_futures=True)
         # The garbage collector may end an abandoned pass from one of that pass's own threads.
@@ -109,13 +114,13 @@ class Prefetcher(Generic[Result]):
         source, stopped = self._source, self._stop.is_set
         positions, picks = self._epoch.rows(batches)
         streamed = {}
-        workspace = Workspace(arena.emptied().allocate, stopped)
+        workspace = Workspace(arena.emptied().allocate, stopped, self._decoders)
         for column in source.columns:
             if column.name not in source.plan.held:
                 streamed[column.name] = load_rows(column, self._rows_at(positions), workspace)
             elif column.name not in source.held:
                 source.held[column.name] = load_rows(
-                    column, source.rows, Workspace(stopped=stopped)
+                    column, source.rows, Workspace(np.empty, stopped, self._decoders)
                 )
         return _Window(self._epoch.batches.start(batches.start), positions, picks, streamed)
 

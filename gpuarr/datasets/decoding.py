@@ -1,0 +1,85 @@
+"""Decoding on several threads, while the disk sees a single stream of reads.
+
+The calling thread reads each piece's chunks, in the file's order, which puts them in the page
+cache. A decoder follows just behind it, and finds them there.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuarr.errors import CorruptFileError
+from gpuarr.formats.checked import Blosc2Array, CheckedArray
+from gpuarr.formats.stored import StoredArray
+from gpuarr.layout.grid import CHUNK_BYTES
+
+_READ_BYTES = 256 << 10  # stays in a core's cache
+_THINNEST_SHARE = 4  # of its chunks, that a piece must want for them to be read whole
+_SCRATCH_BYTES = 96 << 20
+
+
+class Piece(NamedTuple):
+    """Some positions along an array's axis 0, and the call that reads and decodes them."""
+
+    first: int
+    last: int
+    size: int
+    read: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Decoders:
+    pool: Executor
+    threads: int
+
+    def read(self, array: StoredArray, pieces: Iterable[Piece]) -> None:
+        """Returns once all are done. After an error, some may still be running."""
+        running: deque[Future[object]] = deque()
+        for piece in pieces:
+            if chunks := _chunks_worth_caching(array, piece):
+                assert isinstance(array, CheckedArray)
+                for chunk in chunks:
+                    cache_chunk(array, chunk)
+                running.append(self.pool.submit(piece.read))
+            else:
+                piece.read()
+            if len(running) > 2 * self.threads:
+                running.popleft().result()
+        while running:
+            running.popleft().result()
+
+
+def affordable_threads(arrays: Iterable[StoredArray]) -> int:
+    """Each may need a few chunks' worth of memory, whatever the buffer is."""
+    largest = max(CHUNK_BYTES, *(array.grid.chunk_bytes for array in arrays))
+    return max(1, _SCRATCH_BYTES // (3 * largest))
+
+
+def cache_chunk(array: CheckedArray, chunk: int) -> None:
+    """Read a chunk's stored bytes, and drop them. Reporting damage is left to its decoder."""
+    start, scratch = int(array.index.offsets[chunk]), np.empty(_READ_BYTES, np.uint8).data
+    try:
+        if array.index.sizes is not None:
+            stop = start + int(array.index.sizes[chunk])
+        else:
+            assert isinstance(array, Blosc2Array)
+            stop = start + array.head(chunk).stored_bytes
+        while start < stop and (
+            count := os.preadv(array.file.descriptor, [scratch[: stop - start]], start)
+        ):
+            start += count
+    except (OSError, OverflowError, CorruptFileError):
+        pass
+
+
+def _chunks_worth_caching(array: StoredArray, piece: Piece) -> range | None:
+    if not isinstance(array, CheckedArray) or array.grid.chunks[1:] != array.shape[1:]:
+        return None
+    height = array.grid.chunks[0]
+    chunks = range(piece.first // height, piece.last // height + 1)
+    return chunks if piece.size * _THINNEST_SHARE >= len(chunks) * height else None
