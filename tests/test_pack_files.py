@@ -419,3 +419,46 @@ def test_bad_options_are_named(folder, out, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         gpuarr.pack(folder, out, **options)
     assert os.listdir(out.parent) == ["in"]
+
+
+def test_large_files_stay_out_of_the_reading_threads_heaps(folder, out, monkeypatch):
+    contents = [np.random.default_rng(n).bytes(300_000 + n) for n in range(6)]
+    for number, content in enumerate(contents):
+        (folder / f"{number}.bin").write_bytes(content)
+    read_at, threads = OpenFile.read_at, set()
+
+    def noting_thread(file, offset, size):
+        threads.add(threading.current_thread())
+        return read_at(file, offset, size)
+
+    monkeypatch.setattr(OpenFile, "read_at", noting_thread)
+    gpuarr.pack(folder, out, workers=3)
+    assert threads <= {threading.current_thread()}
+    assert gpuarr.load(out, "cpu")["data"] == contents
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_a_bare_storage_is_not_taken_for_a_pair(folder, out):
+    torch.save(torch.ones(2).storage(), folder / "a.pt")
+    with pytest.raises(TypeError, match="a torch storage"):
+        gpuarr.pack(folder, out)
+
+
+@pytest.mark.parametrize("numbers", [[2**63 + 1, -1], [[0.5], [2**53 + 1]]])
+def test_integers_in_a_list_are_never_rounded(folder, out, numbers):
+    torch.save(numbers, folder / "a.pt")
+    with pytest.raises(ValueError, match="would round"):
+        gpuarr.pack(folder, out)
+    torch.save([2**60, 1e300, np.inf], folder / "a.pt")
+    gpuarr.pack(folder, out)
+    assert gpuarr.load(out, "cpu")["data"].tolist() == [[2**60, 1e300, np.inf]]
+
+
+def test_labels_that_conflict_or_look_alike_do_not_pass_silently(folder, out):
+    pandas = pytest.importorskip("pandas")
+    write_files(folder, "a.jpg", "b.jpg")
+    with pytest.raises(ValueError, match="'a' has two labels, 'cat' and 'dog'"):
+        gpuarr.pack(folder, out, labels=pandas.Series(["cat", "dog", "dog"], ["a", "a", "b"]))
+    with pytest.warns(UserWarning, match="look alike") as warned:
+        gpuarr.pack(folder, out, labels={"a": "cat", "b": "cat "})
+    assert warned[0].filename == __file__

@@ -222,3 +222,28 @@ def test_a_full_disk_keeps_the_last_commit(monkeypatch):
     monkeypatch.setattr(partial, "_COMMIT_SECONDS", 5)
     assert gpuarr.pack("in", "out.h5").resumed_rows == 3
     assert numbers() == list(range(20))
+
+
+def test_another_folder_with_the_same_names_and_times_is_not_mixed_in():
+    os.mkdir("other")
+    for number in range(20):
+        np.save(f"other/{number}.npy", np.full(3, 100 + number))
+        for folder in ("in", "other"):
+            os.utime(f"{folder}/{number}.npy", (0, 0))
+    interrupt(5)
+    with pytest.warns(UserWarning, match="have changed"):
+        gpuarr.pack("other", "out.h5")
+    assert numbers() == list(range(100, 120))
+
+
+def test_starting_again_forgets_what_was_skipped_before():
+    os.truncate("in/1.npy", 5)
+    interrupt(5, on_error="skip")
+    np.save("in/1.npy", np.full(3, 1))
+    for number in (2, 3):
+        os.truncate(f"in/{number}.npy", 5)
+    with pytest.warns(UserWarning, match="have changed"):
+        interrupt(8, on_error="skip")
+    report = gpuarr.pack("in", "out.h5", on_error="skip")
+    assert report.resumed_rows == 6
+    assert [name for name, _ in report.skipped] == ["2.npy", "3.npy"]

@@ -2,10 +2,13 @@
 
 import os
 import unicodedata
+import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from gpuarr.datasets.packing.fields import LABELS, Value, to_value
 from gpuarr.datasets.packing.listing import Listing, natural_key
@@ -31,12 +34,13 @@ def plan_labels(labels: Any, listing: Listing | None) -> Labels | None:
         return _from_folders(listing)
     if not hasattr(labels, "items"):
         raise TypeError(f'labels must be "folder" or a mapping to labels, not {labels!r:.60}')
-    table = dict(labels.items())
+    table = without_conflicts(labels.items())
     is_text = {isinstance(label, str) for label in table.values()}
     if len(is_text) > 1:
         odd = next(key for key, label in table.items() if not isinstance(label, str))
         raise TypeError(f"labels mixes text with {table[odd]!r:.40}, for {odd!r}: use one kind")
     classes = _number(set(table.values())) if True in is_text else None
+    _warn_of_twins(classes or ())
     if listing is not None:
         return Labels(_FileLookup(table, listing), classes)
 
@@ -46,6 +50,27 @@ def plan_labels(labels: Any, listing: Listing | None) -> Labels | None:
         return table[position]
 
     return Labels(by_position, classes)
+
+
+def without_conflicts(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A Series, or JSON, can repeat a key. A dict would silently keep the last."""
+    table: dict[Any, Any] = {}
+    for key, label in pairs:
+        first = table.setdefault(key, label)
+        if first is not label and not np.array_equal(first, label):
+            raise ValueError(f"{key!r} has two labels, {first!r:.40} and {label!r:.40}: keep one")
+    return table
+
+
+def _warn_of_twins(classes: Iterable[str]) -> None:
+    """Case is left alone: "A" and "a" are two classes of handwriting."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        twin = seen.setdefault(unicodedata.normalize("NFKC", name).strip(), name)
+        if twin != name:
+            message = f"the labels {twin!a} and {name!a} look alike, but make two classes"
+            warnings.warn(message, stacklevel=7)
+            return
 
 
 def _number(classes: set[str]) -> dict[str, int]:
@@ -71,7 +96,7 @@ class _FileLookup:
     """Finds a file by its name or its path, with or without its folders and its suffix."""
 
     def __init__(self, table: dict[Any, Any], listing: Listing) -> None:
-        self._table = {_canonical(str(key)): label for key, label in table.items()}
+        self._table = without_conflicts((_canonical(str(k)), label) for k, label in table.items())
         paths = [key for key in self._table if "/" in key]
         folders = {
             path: _canonical(os.path.realpath(path)) for path in set(map(os.path.dirname, paths))

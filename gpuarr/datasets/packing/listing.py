@@ -60,10 +60,10 @@ def list_location(location: Any, own_files: Collection[str]) -> Listing:
 def list_paths(paths: Iterable[Any], own_files: Collection[str]) -> Listing:
     """The files in the order given, named from the deepest folder that they share."""
     here = os.getcwd()
-    absolute = (_absolute(here, as_path(path)) for path in paths)
+    found = (absolute(here, as_path(path)) for path in paths)
     kept = [
         path
-        for path in absolute
+        for path in found
         if not is_hidden(os.path.basename(path)) and not _is_own(path, own_files)
     ]
     if not kept:
@@ -72,7 +72,7 @@ def list_paths(paths: Iterable[Any], own_files: Collection[str]) -> Listing:
     return Listing(root, [path[len(root) :].lstrip("/") for path in kept])
 
 
-def _absolute(here: str, path: str) -> str:
+def absolute(here: str, path: str) -> str:
     path = os.path.join(here, path)
     if "/../" in path:  # after a symbolic link, ".." is not the folder that the text suggests
         folder, name = os.path.split(path)

@@ -80,7 +80,7 @@ class PartialPack:
             return "sources that it holds have changed since"
         self.layout = {name: Column.from_json(column) for name, column in state["layout"]}
         self.done, self.skipped, self._stamps = state["samples"], skipped, digest
-        self.kept, self._continues = self.rows, True
+        self.kept, self._logged, self._continues = self.rows, len(skipped), True
         return None
 
     def add(self, sample: Sample) -> None:
@@ -164,7 +164,6 @@ class PartialPack:
                 log.truncate(sum(map(len, lines)))
         except (FileNotFoundError, ValueError, TypeError):
             return None
-        self._logged = count if len(entries) == count else 0
         return entries if len(entries) == count else None
 
     def _write_log(self) -> None:

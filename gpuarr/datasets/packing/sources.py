@@ -2,8 +2,10 @@
 
 import hashlib
 import itertools
+import mmap
 import os
 import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Set
 from contextlib import closing
@@ -24,6 +26,7 @@ from gpuarr.layout.dtypes import as_bytes
 
 _FILES_IN_FLIGHT = 64
 _SPOT_CHECKS = 64
+_MAPPED_BYTES = 256 << 10
 
 
 @dataclass(slots=True)
@@ -92,8 +95,11 @@ class FileSource(Source):
     def __init__(self, listing: Listing, choices: Choices) -> None:
         super().__init__(choices, listing)
         self._listing, self._names = listing, listing.names
+        # Another folder's files can have the same names, sizes and times.
+        self._real_root = os.path.realpath(listing.root)
         self._workers = choices.workers or _FILES_IN_FLIGHT
         self._prefetch = prefetch if choices.workers else prefetch_once_slow
+        self._consumer = threading.get_ident()
         self.length = len(listing.names)
         if choices.seed is not None:
             # By a hash of each name, so that removing a bad file leaves the rest in their order.
@@ -107,6 +113,9 @@ class FileSource(Source):
         names = itertools.islice(self._names, start, None)
         with closing(self._prefetch(self._read, names, self._workers)) as files:
             for name, status, data in files:
+                if isinstance(data, mmap.mmap):
+                    with data as mapping:
+                        data = mapping[:]
                 yield Sample(_as_text(name), self._parse(name, data), self._stamp(name, status))
 
     def stamps(self, count: int) -> Iterator[bytes]:
@@ -120,11 +129,13 @@ class FileSource(Source):
 
     def _read(
         self, name: str, reserve: Reserve
-    ) -> tuple[str, os.stat_result | None, bytes | OSError]:
+    ) -> tuple[str, os.stat_result | None, bytes | mmap.mmap | OSError]:
         try:
             with closing(OpenFile.for_reading(self._listing.path(name))) as file:
                 status = os.fstat(file.descriptor)
                 reserve(status.st_size)
+                if status.st_size >= _MAPPED_BYTES and threading.get_ident() != self._consumer:
+                    return name, status, _read_to_mapping(file, status.st_size)
                 return name, status, file.read_at(0, status.st_size)
         except OSError as error:
             return name, self._status(name), error
@@ -137,7 +148,7 @@ class FileSource(Source):
 
     def _stamp(self, name: str, status: os.stat_result | None) -> bytes:
         facts = status and (status.st_size, status.st_mtime_ns, status.st_mode)
-        return ascii((name, facts)).encode() + self._label_stamp(name)
+        return ascii((self._real_root, name, facts)).encode() + self._label_stamp(name)
 
     def _parse(self, name: str, data: bytes | OSError) -> Fields | Exception:
         if isinstance(data, OSError):
@@ -151,6 +162,14 @@ class FileSource(Source):
             return {**self._add_label(fields, name), NAMES: _as_text(name)}
         except Exception as error:
             return error
+
+
+def _read_to_mapping(file: OpenFile, size: int) -> mmap.mmap | bytes:
+    """Into memory of its own: malloc would keep what is freed, in a heap for each thread."""
+    mapping, done = mmap.mmap(-1, size, mmap.MAP_PRIVATE), 0
+    while done < size and (count := os.preadv(file.descriptor, [memoryview(mapping)[done:]], done)):
+        done += count
+    return mapping if done == size else mapping[:done]
 
 
 def _as_text(name: str) -> str:

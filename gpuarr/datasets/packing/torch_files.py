@@ -90,6 +90,18 @@ class _Archive:
         return member
 
 
+class _Storage:
+    """Only the source of a tensor. It is no tuple, which would pass for a sample's parts."""
+
+    __slots__ = ("data", "dtype_name")
+
+    def __init__(self, dtype_name: str, data: bytes) -> None:
+        self.dtype_name, self.data = dtype_name, data
+
+    def __repr__(self) -> str:
+        return "a torch storage"
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, archive: _Archive) -> None:
         super().__init__(io.BytesIO(archive.read("data.pkl")), encoding="utf-8")
@@ -108,15 +120,15 @@ class _Unpickler(pickle.Unpickler):
             return OrderedDict
         raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
 
-    def persistent_load(self, reference: Any) -> tuple[str, bytes]:
+    def persistent_load(self, reference: Any) -> _Storage:
         _, dtype_name, key, _device, _count = reference
         if key not in self._storages:
             self._storages[key] = self._archive.read(f"data/{key}")
-        return dtype_name, self._storages[key]
+        return _Storage(dtype_name, self._storages[key])
 
 
 def _rebuild_tensor(
-    storage: tuple[str, bytes],
+    storage: _Storage,
     offset: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
@@ -124,7 +136,7 @@ def _rebuild_tensor(
     hooks: Any,
     lazy_signs: Any = None,
 ) -> np.ndarray:
-    name, data = storage
+    name, data = storage.dtype_name, storage.data
     if lazy_signs or name not in _STORAGE_DTYPES.values() or type(data) is not bytes:
         raise ValueError("not a plain tensor")
     dtype = extension_dtype(name) if name == "bfloat16" else np.dtype(name)
