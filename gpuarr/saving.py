@@ -13,7 +13,7 @@ from gpuarr.devices import intake
 from gpuarr.formats.creating import Builder, builder_for
 from gpuarr.formats.files import as_path, replacing
 from gpuarr.formats.manifest import LONE_NAME, Manifest, check_array_names, check_attrs
-from gpuarr.layout.sizes import format_bytes
+from gpuarr.layout.sizes import format_bytes, format_ratio, format_seconds
 from gpuarr.pipeline.settings import Meter, Progress, Settings
 from gpuarr.pipeline.write import write_chunks
 
@@ -34,7 +34,8 @@ class Report:
     def __repr__(self) -> str:
         return (
             f"{self.path}: {format_bytes(self.raw_bytes)} stored in "
-            f"{format_bytes(self.stored_bytes)} ({self.ratio:.3g}x) in {self.seconds:.3g} s"
+            f"{format_bytes(self.stored_bytes)} ({format_ratio(self.ratio)}) "
+            f"in {format_seconds(self.seconds)}"
         )
 
 

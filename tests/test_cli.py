@@ -196,3 +196,15 @@ def test_doctor_with_a_gpu(run, cupy, monkeypatch):
     status, shown = verdict()
     assert status == 1
     assert "pip install nvidia-cuda-nvrtc" in shown
+
+
+def test_pack_takes_a_file_once_however_it_is_named(run):
+    os.mkdir("in")
+    np.save("in/a.npy", np.ones(2))
+    assert run("pack in in/a.npy ./in/a.npy out.h5").status == 0
+    assert gpuarr.load("out.h5", "cpu")["names"] == ["a.npy"]
+
+
+def test_large_figures_print_in_full():
+    report = gpuarr.saving.Report("x.h5", 1_910_000, 1000, 4000.0)
+    assert str(report) == "x.h5: 1.91 MB stored in 1 kB (1,910x) in 4,000 s"

@@ -270,3 +270,21 @@ def test_a_pickle_never_runs_without_the_option(run):
     for line in ("convert in.h5 out.h5", "info in.h5", "verify in.h5"):
         assert run(line).failed_with("--allow-pickle")
     assert os.listdir() == ["in.h5"]
+
+
+def test_what_another_program_added_is_listed_and_copied(run):
+    gpuarr.save(np.eye(2), "in.h5", attrs={"list": [1]})
+    with h5py.File("in.h5", "a") as file:
+        file["extra"], file["words"] = [1, 2], ["a", "bc"]
+        file.attrs["late"], file["data"].attrs["units"], file["extra"].attrs["k"] = 1, "mm", 3
+    assert "extra" in run("info in.h5").out
+    assert run("convert in.h5 out.h5").status == 0
+    with gpuarr.open("out.h5") as file:
+        assert (file["extra"][:].tolist(), file["words"][:]) == ([1, 2], ["a", "bc"])
+        assert file.attrs == {"list": [1], "late": 1, "data/units": "mm", "extra/k": 3}
+
+
+def test_several_pickles_in_one_file_are_refused(run):
+    Path("two.pkl").write_bytes(pickle.dumps(np.ones(2)) + pickle.dumps(np.zeros(2)))
+    assert run("convert --allow-pickle two.pkl out.h5").failed_with("after its first pickle")
+    assert os.listdir() == ["two.pkl"]

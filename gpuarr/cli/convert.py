@@ -74,9 +74,10 @@ def _output_format(path: str) -> str:
 
 
 def _pick(whole: StoredFile, names: list[str] | None, drop_attrs: bool) -> StoredFile:
-    arrays: dict[str, Any] = {name: whole.get(name) for name in names or whole.arrays}
-    source = replace(whole, arrays=arrays, attrs={} if drop_attrs else whole.attrs)
-    if whole.format == "hdf5" and whole.uuid is None:
+    arrays: dict[str, Any] = {name: whole.get(name) for name in names or whole.all_arrays()}
+    lone = whole.lone and arrays.keys() == whole.arrays.keys()
+    source = replace(whole, arrays=arrays, lone=lone, attrs={} if drop_attrs else whole.attrs)
+    if whole.format == "hdf5":  # another program may have written it, or added to it
         from gpuarr.cli import foreign
 
         source.attrs = {} if drop_attrs else foreign.all_attrs(source)

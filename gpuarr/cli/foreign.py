@@ -23,13 +23,19 @@ _ROWS_AT_ONCE = 256
 
 def all_attrs(file: StoredFile) -> dict[str, Any]:
     """The file's, with those of its arrays and their groups under names such as "x/units"."""
-    owners = {name: file.get(name).details().get("attrs", {}) for name in file.arrays}
-    with contextlib.closing(Source(OpenFile.for_reading(file.path), True)) as source:
-        for group in _groups(file.arrays):
-            with source.guard(repr(group)):
-                if (found := source.hdf5.get(group)) is not None:
-                    owners[group] = read_attrs(source, found)
     attrs = dict(file.attrs)
+    own = [name for name in file.arrays if file.uuid is not None and name not in file.added]
+    others = (name for name in file.arrays if file.uuid is None or name in file.added)
+    owners = {name: file.get(name).details().get("attrs", {}) for name in others}
+    with contextlib.closing(Source(OpenFile.for_reading(file.path), True)) as source:
+        if file.uuid is not None:  # another program may have added some
+            with source.guard("the attributes"):
+                in_root = read_attrs(source, source.hdf5)
+            attrs |= {name: value for name, value in in_root.items() if name not in attrs}
+        for name in (*own, *_groups(file.arrays)):
+            with source.guard(repr(name)):
+                if (found := source.hdf5.get(name)) is not None:
+                    owners[name] = read_attrs(source, found)
     for owner, its_attrs in owners.items():
         for name, value in its_attrs.items():
             if (full_name := f"{owner}/{name}") in attrs:

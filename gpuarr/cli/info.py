@@ -14,7 +14,7 @@ from gpuarr.formats.files import as_path
 from gpuarr.formats.opening import open_stored
 from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.stored import StoredFile
-from gpuarr.layout.sizes import format_bytes
+from gpuarr.layout.sizes import format_bytes, format_ratio
 
 _LONGEST_VALUE = 200
 
@@ -40,7 +40,7 @@ def is_unfinished_pack(file: StoredFile) -> bool:
 
 
 def _describe_file(file: StoredFile) -> dict[str, Any]:
-    arrays = [_describe_array(file, name) for name in file.arrays]
+    arrays = [_describe_array(file, name) for name in file.all_arrays()]
     raw_bytes = sum(array.get("raw_bytes", 0) for array in arrays)
     in_shards = sum(array["stored_bytes"] for array in arrays if "shards" in array)
     stored_bytes = os.path.getsize(file.path) + in_shards
@@ -90,7 +90,7 @@ def _show(facts: dict[str, Any]) -> None:
     origin = "by gpuarr" if facts["written_by_gpuarr"] else "by another program"
     say(
         f"{facts['path']}: {facts['format']}, written {origin}, {format_bytes(facts['raw_bytes'])} "
-        f"stored in {format_bytes(facts['stored_bytes'])} ({_ratio(facts['ratio'])})"
+        f"stored in {format_bytes(facts['stored_bytes'])} ({format_ratio(facts['ratio'])})"
     )
     if facts["unfinished_pack"]:
         say("This pack is unfinished: run the same pack again to complete it.")
@@ -117,13 +117,9 @@ def _row(array: dict[str, Any]) -> list[str]:
         _extents(array["chunks"] or ()) or "-",
         format_bytes(array["raw_bytes"]),
         "-" if stored is None else format_bytes(stored),
-        "-" if ratio is None else _ratio(ratio),
+        "-" if ratio is None else format_ratio(ratio),
         _coding(array),
     ]
-
-
-def _ratio(ratio: float) -> str:
-    return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.3g}x"
 
 
 def _extents(extents: Any) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import gpuarr
 from gpuarr.cli import options
 from gpuarr.cli.text import complain, say
-from gpuarr.datasets.packing.listing import list_location, may_be_glob
+from gpuarr.datasets.packing.labels import without_conflicts
+from gpuarr.datasets.packing.listing import absolute, list_location, may_be_glob
 from gpuarr.datasets.packing.partial import own_files
 from gpuarr.datasets.packing.readers import is_array_file
 from gpuarr.formats.files import as_path
@@ -79,25 +80,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _merge(sources: list[str], output: str) -> set[str]:
     """A set, so that a glob which the shell expanded packs in the same order as a quoted one."""
-    paths: set[str] = set()
+    here, paths = os.getcwd(), set[str]()
     for source in sources:
         # Asking a slow drive about each of thousands of files would take long.
         if may_be_glob(source) or (not is_array_file(source) and os.path.isdir(source)):
             listing = list_location(source, own_files(output))
             paths.update(map(listing.path, listing.names))
         else:
-            paths.add(source)
+            paths.add(absolute(here, as_path(source)))
     return paths
 
 
 def _read_labels(path: str) -> dict[str, Any]:
-    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        labels = dict(pairs)
-        for name, label in pairs:
-            if labels[name] is not label and labels[name] != label:
-                raise ValueError(f"{name!r} has two labels")
-        return labels
-
     with open(path, "rb") as file:
         text = file.read()
     try:

@@ -59,8 +59,7 @@ def _unpickle(path: str) -> Any:
     try:
         with opener(path, "rb") as stream:
             value = load(stream)
-            stream.read(1)  # the compressor's checksum comes after the pickle's end
-            return value
+            rest = stream.read(1)  # this also reaches the compressor's checksum
     except ImportError as error:
         raise UnsupportedError(
             f"{path} needs the Python package {error.name or error}: install it, and try again"
@@ -71,6 +70,12 @@ def _unpickle(path: str) -> Any:
         raise CorruptFileError(
             f"{path} is no array file, and does not load as a pickle ({error!r:.200})"
         ) from error
+    if rest:
+        raise UnsupportedError(
+            f"{path} holds more data after its first pickle, which would be lost: load it in "
+            "Python as it was written, and save its arrays with gpuarr.save"
+        )
+    return value
 
 
 def _table(table: Any, attrs: dict[str, Any]) -> dict[str, np.ndarray]:
