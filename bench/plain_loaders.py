@@ -72,6 +72,15 @@ class Sentences(Dataset):
         return torch.stack(vectors), torch.tensor(tags)
 
 
+class GatheredSentences(Sentences):
+    """The same, but a sentence's vectors come from one indexing of the table."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        numbers = [self.word_numbers[word] for word in self.texts[index].split()]
+        tags = [self.tag_numbers[tag] for tag in self.tags[index].split()]
+        return self.vectors.index_select(0, torch.tensor(numbers)), torch.tensor(tags)
+
+
 def pad(samples: list[tuple[torch.Tensor, torch.Tensor]]) -> tuple[torch.Tensor, ...]:
     vectors, tags = zip(*samples, strict=True)
     lengths = torch.tensor([len(row) for row in tags])

@@ -189,7 +189,8 @@ def _sentences(options: Options, report: Report, scale: float) -> None:
     import gpuarr
     from bench import plain_loaders as plain
 
-    sentences = plain.Sentences(*_corpus(max(SENTENCE_BATCH, int(SENTENCES * scale))))
+    corpus = _corpus(max(SENTENCE_BATCH, int(SENTENCES * scale)))
+    sentences = plain.Sentences(*corpus)
     path, count = options.scratch / "sentences.h5", len(sentences)
     with gpuarr.Writer(path) as writer:
         for start in range(0, count, 1000):
@@ -220,6 +221,9 @@ def _sentences(options: Options, report: Report, scale: float) -> None:
     for name, taken in seconds.items():
         name = f"sentences: speed of the {name} against looking up"
         report.targets.append(Target(name, count / taken / theirs, 10, as_stated=scale == 1))
+    gathered = plain.GatheredSentences(*corpus)
+    _best_data_loader(report, title, "one gather a sentence", gathered, SENTENCE_BATCH, options)
+    report.note("The target's loader looks up word by word. One gather a sentence is quicker.")
     report.note("The sentences fit the default buffer, so only the first epoch reads and decodes.")
 
 
