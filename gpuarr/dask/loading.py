@@ -1,0 +1,179 @@
+"""`gpuarr.dask.load`."""
+
+import math
+import os
+import pickle
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpuarr import file as files
+from gpuarr.dask.common import require_dask, task_threads
+from gpuarr.devices import cuda
+from gpuarr.devices.placement import Placement
+from gpuarr.errors import DeviceError, UnsupportedError
+from gpuarr.formats.files import as_path
+from gpuarr.formats.sharded.handles import KeptOpen
+from gpuarr.formats.sharded.reading import ShardedArray
+from gpuarr.formats.stored import StoredArray
+from gpuarr.layout.grid import Grid, Shape
+from gpuarr.pipeline.settings import Settings
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: Any = "cpu",
+    *,
+    name: str | None = None,
+    chunks: Any = "auto",
+    engine: str = "auto",
+    verify: bool = True,
+    threads: int | None = None,
+) -> Any:
+    """Open any file that `gpuarr.open` reads as a Dask array, or a dict of them, reading no data.
+
+    Args:
+        device: "cpu" for NumPy blocks, or "cuda" for CuPy blocks on each worker's current GPU.
+            An index or "cuda:1" names a GPU as each worker counts them.
+        chunks: "auto" gives a block for each shard, or else whole chunks up to Dask's
+            `array.chunk-size`; a size such as "64MiB" gives whole chunks up to that. Anything
+            else means what it does in `dask.array.from_array`.
+        threads: For each task. By default one for a host block, and all cores for a GPU's.
+
+    The other arguments are as for `gpuarr.load`.
+
+    Example:
+        total = gpuarr.dask.load("gram.h5", device="cuda").sum().compute()
+    """
+    dask = require_dask()
+    path, device = as_path(path), _device_name(device)
+    Settings.parse(engine, threads)
+    if engine == "gpu" and device == "cpu":
+        raise DeviceError('engine="gpu" decompresses into GPU memory: pass device="cuda" with it')
+    threads = task_threads(threads, on_gpu=device != "cpu")
+    with files.open(os.path.realpath(path), verify=verify, threads=threads) as file:
+        stored_file, closed_file = file._open(), pickle.dumps(file)
+        as_dict = name is None and not stored_file.lone
+        status = os.stat(file.path)
+        version = (file.path, stored_file.uuid, status.st_size, status.st_mtime_ns)
+        opened: KeptOpen[files.File] = KeptOpen()
+        arrays = {}
+        for key in list(file) if name is None else [name]:
+            stored = stored_file.get(key)
+            if not isinstance(stored, StoredArray):
+                raise UnsupportedError(
+                    f"{key!r} in {path} is ragged, which a Dask array cannot be: pick another "
+                    "array with name=, or read its rows with gpuarr.open"
+                )
+            place = "cpu" if as_dict and stored.dtype.kind in "SUTO" else device
+            source = _Source(closed_file, opened, key, stored.shape, stored.dtype, place, engine)
+            blocks = _choose_blocks(dask, stored, chunks)
+            token = dask.base.tokenize(version, key, stored.shape, blocks, place, engine, verify)
+            arrays[key] = dask.array.from_array(
+                source,
+                blocks,
+                name=f"gpuarr-load-{token}",
+                asarray=False,
+                meta=_meta(stored, place),
+            )
+    return arrays if as_dict else arrays.popitem()[1]
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    """What Dask slices. It opens the file where a task first reads it, never in the scheduler."""
+
+    closed_file: bytes  # unpickling a File opens it, and checks that it is still the same one
+    opened: KeptOpen[files.File]
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    device: str
+    engine: str
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, key: Any) -> Any:
+        file = self.opened.get(None, partial(pickle.loads, self.closed_file))
+        if isinstance(key, tuple) and not key:
+            key = ...  # a 0-d array, where () would give a scalar
+        return file[self.name].read(key, self.device, engine=self.engine)
+
+
+def _device_name(device: Any) -> str:
+    """Checks the form only: the client may have no GPU, and must not wake one that it has."""
+    if type(device).__module__.partition(".")[0] == "cupy":
+        device = getattr(device, "id", device)
+    is_index = isinstance(device, int | np.integer) and not isinstance(device, bool)
+    text = f"cuda:{device}" if is_index else str(device).strip().lower()
+    if not re.fullmatch(r"cpu(:0)?|cuda(:[0-9]+)?", text):
+        raise ValueError(
+            'device must be "cpu", "cuda" for each worker\'s current GPU, or a GPU\'s index, not '
+            f"{device!r}: Dask has to know beforehand what the blocks will be"
+        )
+    return "cpu" if text.startswith("cpu") else text
+
+
+def _meta(stored: StoredArray, device: str) -> Any:
+    """An empty array of the blocks' type, made without a call to CUDA."""
+    shape = (0,) * len(stored.shape)
+    on_host = np.zeros(shape, stored.dtype)
+    if device == "cpu":
+        return on_host
+    try:
+        cupy = cuda.require_cupy()
+    except DeviceError:  # only the workers need it
+        return on_host
+    Placement(0, named=True).for_dtype(stored.dtype)
+    if not shape:  # it has one element, which would need GPU memory
+        return on_host
+    nothing = cupy.cuda.UnownedMemory(0, 0, None, int(device.partition(":")[2] or 0))
+    return cupy.ndarray(shape, stored.dtype, cupy.cuda.MemoryPointer(nothing, 0))
+
+
+def _choose_blocks(dask: Any, stored: StoredArray, chunks: Any) -> tuple[Shape, ...]:
+    shape = stored.shape
+    if not shape:
+        return ()
+    if isinstance(stored, ShardedArray):
+        natural: Any = tuple(lengths or (0,) for lengths in stored.spec.parts)
+    else:
+        natural = stored.chunks
+    if isinstance(chunks, str):
+        size = dask.config.get("array.chunk-size") if chunks == "auto" else chunks
+        limit = dask.utils.parse_bytes(size)
+        if not isinstance(stored, ShardedArray):
+            chunks = _whole_chunks(stored.grid, limit)
+        elif chunks == "auto" or 0 in shape:
+            chunks = natural
+        else:
+            chunks = _blocks_near_shards(stored, limit)
+    return dask.array.core.normalize_chunks(
+        chunks, shape, dtype=stored.dtype, previous_chunks=natural
+    )
+
+
+def _whole_chunks(grid: Grid, limit: int) -> Shape:
+    """The largest block of whole chunks within `limit` bytes, grown from the last axis first."""
+    extents = [
+        min(chunk, max(1, size)) for chunk, size in zip(grid.chunks, grid.shape, strict=True)
+    ]
+    for axis in reversed(range(len(extents))):
+        factor = max(1, limit // (math.prod(extents) * grid.item_bytes))
+        extents[axis] = max(1, min(extents[axis] * factor, grid.shape[axis]))
+    return tuple(extents)
+
+
+def _blocks_near_shards(stored: ShardedArray, limit: int) -> tuple[Shape, ...]:
+    """Shards over `limit` bytes are cut between their chunks. No block spans two shards."""
+    parts = stored.spec.parts
+    largest = Grid(tuple(map(max, parts)), stored.grid.chunks, stored.grid.item_bytes)
+    return tuple(
+        tuple(min(step, length - start) for length in lengths for start in range(0, length, step))
+        for lengths, step in zip(parts, _whole_chunks(largest, limit), strict=True)
+    )
