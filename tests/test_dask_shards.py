@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import re
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -215,3 +216,74 @@ def test_a_load_to_a_gpu_crosses_shards(path, cupy):
     assert_same(gpuarr.load(path, device=0), ARRAY)
     with gpuarr.open(path, device=0) as file:
         assert_same(file["data"][25:3:-2, 5:15], ARRAY[25:3:-2, 5:15])
+
+
+def write_rows(array, path):
+    with gpuarr.Writer(path) as writer:
+        writer.append(array)
+
+
+@pytest.mark.parametrize("replace", [gpuarr.save, write_rows])
+def test_a_plain_file_takes_the_place_of_the_shards_too(path, replace):
+    replace(ARRAY[:3], path)
+    assert list(path.parent.iterdir()) == [path]
+    assert_same(gpuarr.load(path, "cpu"), ARRAY[:3])
+
+
+@pytest.mark.parametrize("edited", ["a.h5", "copy.h5"])
+def test_shards_stay_for_a_copy_that_differs_in_size(path, edited):
+    shutil.copy(path, copy := path.with_name("copy.h5"))
+    with h5py.File(path.with_name(edited), "r+") as file:
+        file["extra"] = np.arange(50_000)
+        file.attrs.update({f"note{number}": number for number in range(20)})
+    save(path, ARRAY[:3])
+    assert_same(gpuarr.load(copy, "cpu"), ARRAY)
+
+
+def test_shards_are_not_removed_through_a_link(path):
+    (elsewhere := path.with_name("elsewhere")).mkdir()
+    folder = shard_paths(path)[0].parent
+    (elsewhere / folder.name).symlink_to(folder)
+    copy = shutil.copy(path, elsewhere)
+    assert_same(gpuarr.load(copy, "cpu"), ARRAY)
+    save(copy, ARRAY[:3])
+    assert_same(gpuarr.load(path, "cpu"), ARRAY)
+
+
+def test_a_file_moved_away_under_a_writer_keeps_its_shards(path):
+    (elsewhere := path.with_name("elsewhere")).mkdir()
+    folder = shard_paths(path)[0].parent
+    with gpuarr.Writer(path) as writer:
+        writer.append(ARRAY[:3])
+        shutil.move(path, elsewhere)
+    shutil.move(folder, elsewhere)
+    assert_same(gpuarr.load(elsewhere / path.name, "cpu"), ARRAY)
+
+
+@pytest.mark.parametrize("harm", ["deleted", "changed"])
+def test_without_its_manifest_no_shard_is_trusted_even_unverified(path, harm):
+    first, second = shard_paths(path)[:2]
+    shutil.copy(first, second)
+    with h5py.File(path, "r+") as file:
+        text = file.attrs.pop("__gpuarr__")
+        if harm == "changed":
+            file.attrs["__gpuarr__"] = np.bytes_(text.replace(b"uuid", b"uuie"))
+    with pytest.raises(gpuarr.CorruptFileError, match="one by one"):
+        gpuarr.load(path, "cpu", verify=False)
+
+
+def test_a_virtual_dataset_over_more_files_than_may_be_open_is_refused(many, tmp_path):
+    path, array = many
+    layout = h5py.VirtualLayout(array.shape, array.dtype)
+    for row, shard in enumerate(shard_paths(path)):
+        layout[row : row + 1] = h5py.VirtualSource(str(shard), "data", (1, 6))
+    with h5py.File(joined := tmp_path / "joined.h5", "w") as file:
+        file.create_virtual_dataset("data", layout)
+
+    def load_with_few_descriptors():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 40,) * 2)
+        with pytest.raises(gpuarr.UnsupportedError, match="ulimit"):
+            gpuarr.load(joined, "cpu", name="data")
+
+    assert exit_code(start_child(load_with_few_descriptors)) == 0
+    assert_same(gpuarr.load(joined, "cpu", name="data"), array)

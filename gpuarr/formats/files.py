@@ -18,6 +18,11 @@ _WRITE_BACK_STEP = 8 << 20
 _WRITE_BACK_LAG = 64 << 20  # bounds the final flush, during which Ctrl-C cannot act
 _BYTE_LOCK = struct.Struct("hhqqi4x")  # struct flock
 _ACCESS_LIST = "system.posix_acl_access"
+_MOUNTS = "/proc/self/mountinfo"
+_NETWORK_SYSTEMS = (
+    *("nfs", "cifs", "smb", "9p", "virtiofs", "fuse.", "fuse "),
+    *("lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs"),
+)
 
 
 def as_path(path: Any) -> str:
@@ -132,6 +137,17 @@ def lock(file: OpenFile, *, exclusive: bool) -> bool:
             raise
         return False
     return True
+
+
+def on_network(file: OpenFile) -> bool:
+    """Whether other machines may have it open too. Their locks need not show on this one."""
+    device = os.fstat(file.descriptor).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with contextlib.suppress(OSError), open(_MOUNTS, errors="replace") as mounts:
+        for line in mounts:
+            if line.split()[2] == number:
+                return line.partition(" - ")[2].startswith(_NETWORK_SYSTEMS)
+    return False
 
 
 def unlock(file: OpenFile) -> None:
@@ -261,6 +277,7 @@ class Replacement:
 
     def __init__(self, path: str, target: str, old: OpenFile | None, sync: bool | None) -> None:
         folder = os.path.dirname(target)
+        self._target, self._folder = target, folder
         self.temporary = os.path.join(folder, f".gpuarr-{os.urandom(8).hex()}.tmp")
         self.sync = old is not None if sync is None else sync
         mode = 0o600 if old else 0o666
@@ -278,6 +295,17 @@ class Replacement:
         interrupts.check()
         if not self._named:
             _give_name(self.file, self.temporary, self.sync)
+
+    def take_place_of(self, old: OpenFile | None) -> None:
+        """Rename it over `old`, which the caller has locked. Any shards of that go with it."""
+        from gpuarr.formats.sharded.removal import remove_shards  # which itself needs files
+
+        interrupts.check()
+        os.replace(self.temporary, self._target)
+        if self.sync:
+            sync_folder(self._folder)
+        if old is not None:
+            remove_shards(old, self._folder)
 
     def discard(self) -> None:
         try:
@@ -298,11 +326,8 @@ def replacing(path: str, sync: bool | None) -> Iterator[OpenFile]:
         yield new.file
         new.give_name()
         new.file.close()  # a network file system may report a failed write only here
-        with claim(target):
-            interrupts.check()
-            os.replace(new.temporary, target)
-        if new.sync:
-            sync_folder(os.path.dirname(target))
+        with claim(target) as old:
+            new.take_place_of(old)
 
 
 def _remove_if_present(path: str) -> None:

@@ -103,12 +103,10 @@ class HeldFile:
         self.has_lock = files.lock(named, exclusive=True)
         if not self._stands_at_path(self._old):
             raise self.disturbed()
-        os.replace(replacement.temporary, self._target)
-        self._replacement = None
+        # An old file that was moved away meanwhile keeps its shards.
+        replacement.take_place_of(self._old if os.path.exists(self._target) else None)
+        self._replacement, self._name_is_durable = None, replacement.sync
         self._let_go_of_stand_ins()
-        if replacement.sync:
-            files.sync_folder(os.path.dirname(self._target))
-            self._name_is_durable = True
 
     def check_written(self) -> None:
         """After the last commit. A network file system may report a failed write only here."""

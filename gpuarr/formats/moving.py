@@ -6,6 +6,7 @@ import os
 
 from gpuarr import interrupts
 from gpuarr.formats.files import OpenFile, claim, copy_permissions, sync_folder
+from gpuarr.formats.sharded.removal import remove_shards
 
 
 def check_replaceable(path: str) -> None:
@@ -33,3 +34,4 @@ def move_into_place(finished: str, path: str) -> None:
         os.replace(finished, target)
         if old:
             sync_folder(os.path.dirname(target))
+            remove_shards(old, os.path.dirname(target))

@@ -14,6 +14,7 @@ from gpuarr.codecs.spec import Compression
 from gpuarr.layout import dtypes
 from gpuarr.layout.grid import MAX_CHUNK_BYTES, MAX_RANK, Box, Shape, c_strides
 
+FOLDER_INFIX = ".shards-"
 # Files with these names get deleted, so a manifest must not be able to name any others.
 _FOLDER_NAME = re.compile(r"[^/\0]*\.shards-[0-9a-f]{16}")
 _SHARD_NAME = re.compile(r"[0-9]+-[0-9a-f]{8}\.h5")
@@ -23,7 +24,7 @@ _MAX_STEM_BYTES = 200  # most file systems take 255 bytes to a name
 def new_folder_name(file_name: str) -> str:
     while len(os.fsencode(file_name)) > _MAX_STEM_BYTES:
         file_name = file_name[:-1]
-    return f"{file_name}.shards-{os.urandom(8).hex()}"
+    return f"{file_name}{FOLDER_INFIX}{os.urandom(8).hex()}"
 
 
 def new_shard_name(number: int) -> str:

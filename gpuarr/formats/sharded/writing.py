@@ -16,14 +16,12 @@ import numpy as np
 from h5py import h5d, h5p, h5s
 
 from gpuarr import interrupts
-from gpuarr.errors import GpuarrError
 from gpuarr.formats.files import OpenFile, replacing, resolve_target, sync_folder
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.datatypes import hdf5_type
-from gpuarr.formats.hdf5.reading import opened
-from gpuarr.formats.hdf5.snapshot import Snapshot
 from gpuarr.formats.hdf5.writing import DTYPE_ATTRIBUTE, mirror_attrs, write_text
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest
+from gpuarr.formats.sharded.removal import is_in_use
 from gpuarr.formats.sharded.spec import ShardedSpec, new_folder_name
 from gpuarr.layout.grid import Shape, box_shape
 
@@ -53,7 +51,7 @@ class ShardedSave:
         except BaseException:
             with interrupts.held(), contextlib.suppress(OSError):
                 # Ctrl-C or a failed flush can come after the commit, when the shards must stay.
-                if self.folder_name not in _listed_folders(self._target):
+                if not is_in_use(self.folder):
                     _remove_folder(self.folder)
             raise
 
@@ -63,17 +61,9 @@ class ShardedSave:
         flush = self._must_flush()
         if flush:
             self._flush_folder(spec)
-        with interrupts.held():
-            with replacing(self._target, flush) as file:
-                _write_virtual_file(file, spec, attrs)
-                size = file.size()
-                earlier, earlier_size = _sharded_arrays(self._target), _size(self._target)
-            # The new array is saved, so a shard that will not go is no reason to fail.
-            with contextlib.suppress(OSError):
-                for old in earlier:
-                    if not _is_listed_by_a_copy(self._parent, old.folder, earlier_size):
-                        _remove_shards(self._parent, old)
-        return size
+        with replacing(self._target, flush) as file:
+            _write_virtual_file(file, spec, attrs)
+            return file.size()
 
     def _must_flush(self) -> bool:
         return os.path.exists(self._target) if self._sync is None else self._sync
@@ -122,42 +112,6 @@ def _size(path: str) -> int | None:
         return os.stat(path).st_size
     except FileNotFoundError:
         return None
-
-
-def _sharded_arrays(path: str) -> list[ShardedSpec]:
-    """Those that a file lists: none if it is missing, damaged or of any other kind."""
-    try:
-        with (
-            contextlib.closing(OpenFile.for_reading(path)) as file,
-            opened(Snapshot(file)) as (_, manifest),
-        ):
-            return list(manifest.sharded) if manifest else []
-    except (FileNotFoundError, GpuarrError):
-        return []
-
-
-def _listed_folders(path: str) -> set[str]:
-    return {spec.folder for spec in _sharded_arrays(path)}
-
-
-def _is_listed_by_a_copy(parent: str, folder_name: str, size: int | None) -> bool:
-    """After `cp a.h5 backup.h5` two files share the shards. Only one of that size can be a copy."""
-    with os.scandir(parent) as entries:
-        return any(
-            entry.is_file(follow_symlinks=False)
-            and _size(entry.path) == size
-            and folder_name in _listed_folders(entry.path)
-            for entry in entries
-        )
-
-
-def _remove_shards(parent: str, spec: ShardedSpec) -> None:
-    """Only the listed files. The folder goes too, unless something else is in it."""
-    folder = os.path.join(parent, spec.folder)
-    for shard in spec.shards:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, shard.file))
-    os.rmdir(folder)
 
 
 def _remove_folder(folder: str) -> None:

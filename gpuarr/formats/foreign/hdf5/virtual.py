@@ -1,12 +1,16 @@
 """Checking a virtual dataset's sources: HDF5 reads a missing one as the fill value, silently."""
 
 import os
+import resource
 
 import h5py
 
 from gpuarr.errors import CorruptFileError, UnsupportedError
 from gpuarr.formats import limits
 from gpuarr.formats.foreign.hdf5.source import locate
+from gpuarr.formats.hdf5.writing import DTYPE_ATTRIBUTE
+
+_SPARE_DESCRIPTORS = 16
 
 
 def check_sources(dataset: h5py.Dataset, above: tuple[tuple[str, str], ...] = ()) -> set[str]:
@@ -16,6 +20,12 @@ def check_sources(dataset: h5py.Dataset, above: tuple[tuple[str, str], ...] = ()
     here = (os.path.realpath(holder), dataset.name)
     if here in above or len(above) > limits.MAX_LINK_HOPS:
         raise CorruptFileError(f"{what} is its own source. Rebuild it.")
+    if not above and DTYPE_ATTRIBUTE in dataset.attrs:
+        raise CorruptFileError(
+            f"{what} joins gpuarr's shards, and only that file's manifest can tell whether they "
+            "are the right ones. If the manifest is damaged, restore the file from a copy, or load "
+            "the shards one by one: their names are in C order."
+        )
     shapes: dict[tuple[str, str], tuple[int, ...]] = {}
     paths = set()
     for number in range(options.get_virtual_count()):
@@ -48,7 +58,19 @@ def check_sources(dataset: h5py.Dataset, above: tuple[tuple[str, str], ...] = ()
                 f"{what} needs more of {name!r} in {file_name} than its shape {shapes[names]} "
                 "holds: put the right file back."
             )
+    _check_all_can_be_open(what, len(paths))
     return paths
+
+
+def _check_all_can_be_open(what: str, count: int) -> None:
+    """HDF5 keeps each source open, and takes those over the process's limit to be missing."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    in_use = len(os.listdir("/dev/fd")) if os.path.isdir("/dev/fd") else 0
+    if limit != resource.RLIM_INFINITY and count + in_use + _SPARE_DESCRIPTORS > limit:
+        raise UnsupportedError(
+            f"{what} needs {count} more files open at once, and this process may have only "
+            f"{limit} in all: raise that with `ulimit -n`"
+        )
 
 
 def _covers(shape: tuple[int, ...], options: h5py.h5p.PropDCID, number: int) -> bool:
