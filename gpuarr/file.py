@@ -105,7 +105,12 @@ class File(Mapping[str, "Array"]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         stored = open_stored(self._absolute_path, self._verify)
-        if (stored.uuid or _stamp(self._absolute_path)) != self._identity:
+        # An earlier copy of a file that grew has its UUID, but not all its rows.
+        shrank = any(
+            not isinstance(array, Unreadable) and array.shape < self._shapes.get(name, ())
+            for name, array in stored.all_arrays().items()
+        )
+        if shrank or (stored.uuid or _stamp(self._absolute_path)) != self._identity:
             raise GpuarrError(f"{self.path} was replaced after it was opened: open it again")
         self._stored = stored
 

@@ -3,28 +3,26 @@
 import contextlib
 import json
 import os
+import sys
 import threading
 import warnings
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self
 
-import numpy as np
-
 from gpuarr import interrupts
-from gpuarr.codecs.spec import ArraySpec, Compression, plan_array
+from gpuarr.codecs.spec import Compression
 from gpuarr.devices import cuda
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.appending import appender_for
-from gpuarr.formats.creating import builder_of, format_for
+from gpuarr.formats.creating import format_for
 from gpuarr.formats.files import as_path
 from gpuarr.formats.holding import HeldFile
-from gpuarr.formats.manifest import LONE_NAME, check_array_names, check_attrs, ragged_parts
-from gpuarr.pipeline.batches import Batch, RowType, take_batch
+from gpuarr.formats.manifest import LONE_NAME, check_array_names, check_attrs
+from gpuarr.pipeline.batches import Batch, take_batch
 from gpuarr.pipeline.gpu_write import check_codec
 from gpuarr.pipeline.settings import Settings
 from gpuarr.pipeline.table import Table
-from gpuarr.saving import check_options_apply
+from gpuarr.writer_options import WriterOptions
 
 
 class Writer:
@@ -67,23 +65,25 @@ class Writer:
                 f'mode must be "w" to start a file or "a" to continue one, not {mode!r}'
             )
         self.path, self.mode = as_path(path), mode
-        self._compression, self._chunks = Compression.parse(codec, level, keep_bits), chunks
-        self._settings, new_attrs = Settings.parse(engine, threads), check_attrs(attrs)
-        check_codec(codec, self._settings)
+        compression = Compression.parse(codec, level, keep_bits)
+        settings, new_attrs = Settings.parse(engine, threads), check_attrs(attrs)
+        check_codec(codec, settings)
         if engine == "gpu":
             cuda.check_device(None)
         if mode == "w":
             format_for(self.path)
         self._lock = threading.RLock()
         self._names: set[str] | None = None  # of the arrays that the last batch went to
-        self._why_closed = "it is closed"
+        self._in_call = False
+        self._failure: str | None = None  # what made it go back to its last commit
         with contextlib.ExitStack() as cleanup:
             with interrupts.held():
                 self._held = HeldFile(self.path, sync, replace=mode == "w")
                 cleanup.callback(self._held.release)
                 self._appender = appender_for(self._held)
-            table = Table(self._appender, self._settings)
-            self._check_options_match(table)
+            table = Table(self._appender, settings)
+            self._options = WriterOptions(self.path, self._appender.format, compression, chunks)
+            self._options.check_matches(table, settings)
             self.attrs: dict[str, Any] = check_attrs(table.manifest.attrs) | new_attrs
             self._length = max(table.lengths.values(), default=0)
             self._table = table
@@ -97,57 +97,16 @@ class Writer:
         and shapes; one that differs is refused, and the Writer carries on. The caller may reuse
         a batch's memory as soon as this returns.
         """
-        with self._guard():
-            table = self._open_table()
-            batches = self._take(table, rows)
-            if batches is None:
-                return
-            specs = None if table.row_types else self._plan(table, batches)
-            try:
-                if specs is not None:
-                    kinds = {name: batch.row_type.kind for name, batch in batches.items()}
-                    ragged = {name: kind for name, kind in kinds.items() if kind != "dense"}
-                    lone = not isinstance(rows, Mapping) or self._appender.format == "b2nd"
-                    table.add(specs, ragged, lone and not table.manifest.arrays)
-                elif batches.keys() != self._names:
-                    table.start(list(batches))
-                table.append(batches)
-            except BaseException as error:
-                self._give_up(error)
-                raise
-            self._names = set(batches)
-            self._length = max(map(table.lengths.__getitem__, batches))
+        self._call(self._append, rows)
 
     def commit(self) -> None:
         """Make all rows appended so far, and `attrs`, part of the file in one atomic step."""
-        with self._guard():
-            table, attrs = self._open_table(), check_attrs(self.attrs)
-            if self._appender.format == "b2nd" and not table.manifest.arrays:
-                raise ValueError(
-                    f"{self.path}: a .b2nd file needs an array. Append a batch first, if only "
-                    "one of no rows."
-                )
-            same_attrs = json.dumps(attrs) == json.dumps(table.manifest.attrs)
-            if same_attrs and not (table.has_uncommitted_rows or self._held.is_new):
-                return
-            try:
-                with interrupts.held():
-                    table.commit(attrs)
-                    self._held.publish()
-            except BaseException as error:
-                self._give_up(error)
-                raise
+        self._call(self._commit)
 
     def close(self) -> None:
         """Commit, and let go of the file."""
         if not self._held.forked:
-            with self._lock:
-                if self._table is not None:
-                    self.commit()
-                    try:
-                        self._held.check_written()
-                    finally:
-                        self._release()
+            self._call(self._close)
 
     def __len__(self) -> int:
         """Rows so far, committed or not, with those that the file had before."""
@@ -166,7 +125,8 @@ class Writer:
         finally:
             if not self._held.forked:
                 with self._lock:
-                    self._release()
+                    if not self._in_call:
+                        self._release()
 
     def __del__(self) -> None:
         if self._table is not None and not self._held.forked:
@@ -184,24 +144,89 @@ class Writer:
             f"<gpuarr.Writer {self.path!r}, {len(self)} rows{', closed' * (self._table is None)}>"
         )
 
-    def _guard(self) -> Any:
+    def _call(self, step: Callable[..., None], *arguments: Any) -> None:
         if self._held.forked:  # checked first: the parent may have held the lock
             raise GpuarrError(
                 f"the Writer of {self.path} belongs to the parent process: send it the rows, or "
                 "write a file in each process"
             )
-        return self._lock
+        with self._lock:
+            if self._in_call:  # some arrays may have a batch that others still lack
+                raise GpuarrError(
+                    f"the Writer of {self.path} was called in the middle of another of its calls, "
+                    "as by a signal handler: set a flag there, and commit from the main loop"
+                )
+            try:
+                self._in_call = True
+                step(*arguments)
+            finally:
+                self._in_call = False
+
+    def _append(self, rows: Any) -> None:
+        table = self._open_table()
+        batches = self._take(table, rows)
+        if batches is None:
+            return
+        specs = None if table.row_types else self._options.plan(batches)
+        try:
+            if specs is not None:
+                kinds = {name: batch.row_type.kind for name, batch in batches.items()}
+                ragged = {name: kind for name, kind in kinds.items() if kind != "dense"}
+                lone = not isinstance(rows, Mapping) or self._appender.format == "b2nd"
+                table.add(specs, ragged, lone and not table.manifest.arrays)
+            elif self._names is None:
+                table.start(list(batches))
+            table.append(batches)
+            self._names = set(batches)
+            self._length = max(map(table.lengths.__getitem__, batches))
+        except BaseException as error:
+            self._failure = "an error"  # at once, since a second Ctrl-C may follow
+            self._give_up(error)
+            raise
+
+    def _commit(self) -> None:
+        table, attrs = self._open_table(), check_attrs(self.attrs)
+        if self._appender.format == "b2nd" and not table.manifest.arrays:
+            raise ValueError(
+                f"{self.path}: a .b2nd file needs an array. Append a batch first, if only "
+                "one of no rows."
+            )
+        same_attrs = json.dumps(attrs) == json.dumps(table.manifest.attrs)
+        if same_attrs and not (table.has_uncommitted_rows or self._held.is_new):
+            return
+        try:
+            with interrupts.held():
+                table.commit(attrs)
+                self._held.publish()
+        except BaseException as error:
+            self._failure = "an error"
+            self._give_up(error)
+            raise
+
+    def _close(self) -> None:
+        if self._failure is not None:
+            self._release()
+            # A loop that skips bad batches may have swallowed the error, and all since.
+            if sys.exception() is None:
+                self._open_table()
+        elif self._table is not None:
+            self._commit()
+            try:
+                self._held.check_written()
+            finally:
+                self._release()
 
     def _open_table(self) -> Table:
-        if self._table is None:
+        if self._table is None or self._failure is not None:
+            why = self._failure and f"it went back to its last commit after {self._failure}"
             raise ValueError(
-                f"the Writer of {self.path} cannot be used: {self._why_closed}. Open another "
+                f"the Writer of {self.path} cannot be used: {why or 'it is closed'}. Open another "
                 'with mode="a" to continue from the last commit.'
             )
         return self._table
 
     def _give_up(self, error: BaseException) -> None:
-        self._why_closed = f"it went back to its last commit after {error!r:.200}"
+        self._failure = f"{error!r:.200}"
         self._release()
 
     def _release(self) -> None:
@@ -262,54 +287,3 @@ class Writer:
             raise ValueError(
                 f"{sorted(together)} grow together in {self.path}, but the batch has {names}"
             )
-
-    def _plan(self, table: Table, batches: dict[str, Batch]) -> tuple[ArraySpec, ...]:
-        """The empty dense arrays that will hold these."""
-        kinds = [batch.row_type.kind for batch in batches.values()]
-        if self._appender.format == "b2nd" and (list(batches), kinds) != ([LONE_NAME], ["dense"]):
-            raise ValueError(
-                f"{self.path}: a .b2nd file holds one dense array. Write several arrays or "
-                "ragged rows to .h5."
-            )
-        specs = []
-        for name, batch in batches.items():
-            spec = self._plan_rows(name, batch.row_type, batch.count, self._compression)
-            specs.append(replace(spec, shape=(0, *spec.shape[1:])))
-            if batch.lengths is not None:
-                lossless = replace(self._compression, keep_bits=None)
-                offsets = ragged_parts(name)[1], (0,), np.dtype("<i8")
-                specs.append(plan_array(*offsets, spec.encoding, lossless, None))
-        check_options_apply(list(batches), specs, self._compression, self._chunks)
-        return tuple(specs)
-
-    def _plan_rows(self, name: str, rows: RowType, count: int, how: Compression) -> ArraySpec:
-        """Of a dense array, or of a ragged one's values, whose chunks only a mapping can set."""
-        chunks = self._chunks if rows.kind == "dense" else None
-        if isinstance(self._chunks, Mapping):
-            chunks = self._chunks.get(name)
-        shape = (count, *rows.inner)
-        encoding = builder_of(self._appender.format).encoding(shape, how)
-        stored_name = name if rows.kind == "dense" else ragged_parts(name)[0]
-        return plan_array(stored_name, shape, rows.dtype, encoding, how, chunks)
-
-    def _check_options_match(self, table: Table) -> None:
-        """An option left at its default follows the file; one that was set must not be ignored."""
-        for name, rows in table.row_types.items():
-            stored, given = table.stored_spec(name), self._compression
-            has = stored.compression
-            check_codec(has.codec, self._settings)
-            wanted = replace(
-                has if given.codec == "auto" else given,
-                keep_bits=has.keep_bits if given.keep_bits is None else given.keep_bits,
-            )
-            planned = self._plan_rows(name, rows, stored.chunks[0], wanted)
-            chunks = self._chunks.get(name) if isinstance(self._chunks, Mapping) else self._chunks
-            sets_chunks = chunks is not None and (
-                rows.kind == "dense" or chunks is not self._chunks
-            )
-            if planned.compression != has or (sets_chunks and planned.chunks != stored.chunks):
-                raise ValueError(
-                    f"{name!r} in {self.path} has codec={has.codec!r}, level={has.level}, "
-                    f"keep_bits={has.keep_bits} and chunks={stored.chunks}, which appending cannot "
-                    "change: leave those options out"
-                )

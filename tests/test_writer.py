@@ -1,12 +1,17 @@
 """What a Writer accepts and refuses, and what its work costs."""
 
+import contextlib
+import errno
 import gc
+import itertools
 import os
+import signal
 import threading
 import tracemalloc
 
 import blosc2
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 
@@ -348,3 +353,74 @@ def test_the_gpu_engine_reads_a_last_chunk_that_has_moved(tmp_path, cupy, verify
 def test_the_append_benchmark_runs(tmp_path):
     record = run_suite(tmp_path, "append", "--arrays dense --mib 0.25")
     assert len(record["targets"]) == 7
+
+
+@pytest.mark.parametrize("call", ["commit", "close"])
+def test_a_signal_handler_cannot_commit_half_a_batch(tmp_path, small_grid, monkeypatch, call):
+    monkeypatch.setattr(append, "BUFFER_BYTES", 4000)
+    path, rows, real_copy = tmp_path / "a.h5", table(30), append.GrowingArray._copy
+
+    def copy(*arguments):
+        if next(copies) == nth:
+            signal.raise_signal(signal.SIGUSR1)
+        real_copy(*arguments)
+
+    with gpuarr.Writer(path) as writer:
+        writer.append(take_rows(rows, 0, 5))
+    monkeypatch.setattr(append.GrowingArray, "_copy", copy)
+    before = signal.signal(signal.SIGUSR1, lambda *details: getattr(writer, call)())
+    try:
+        for nth in range(0, 8, 2):  # noqa: B007
+            writer, copies = gpuarr.Writer(path, "a", sync=False), itertools.count()
+            with pytest.raises(gpuarr.GpuarrError, match="signal handler"), writer:
+                writer.append(take_rows(rows, 5, 30))
+            assert_holds(path, take_rows(rows, 0, 5))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_closing_reports_rows_lost_to_an_error_that_was_swallowed(path, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    gpuarr.save(ROWS, path)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(ValueError, match="No space left"), gpuarr.Writer(path, "a") as writer:
+        writer.append(ROWS)
+        with contextlib.suppress(OSError):
+            writer.commit()
+    monkeypatch.undo()
+    writer = gpuarr.Writer(path, "a")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError), contextlib.closing(writer):  # an error on its way is not hidden
+        writer.append(ROWS)
+        writer.commit()
+    assert_holds(path, ROWS)
+
+
+@pytest.mark.parametrize("change", ["filters", "type", "limit"])
+def test_an_array_that_a_stock_tool_rebuilt_is_not_continued(tmp_path, change):
+    gpuarr.save(ROWS, path := tmp_path / "a.h5", chunks=10)
+    with h5py.File(path, "r+") as file:
+        del file["data"]
+        file.create_dataset(
+            "data",
+            data=ROWS.view("i4") if change == "type" else ROWS,
+            chunks=(10, 6),
+            maxshape=(40 if change == "limit" else None, 6),
+            compression="gzip" if change == "filters" else hdf5plugin.Blosc2(),
+            fletcher32=True,
+        )
+    content = path.read_bytes()
+    with pytest.raises(gpuarr.UnsupportedError, match="rebuilt by another program"):
+        gpuarr.Writer(path, "a")
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("other", [0.5, np.uint64(1)])
+def test_numpy_integers_in_a_list_are_not_rounded(path, other):
+    with gpuarr.Writer(path) as writer:
+        with pytest.raises(ValueError, match="exactly"):
+            writer.append([np.int64(2**60 + 1), other])
+        writer.append([np.int64(2), other])
+    assert_holds(path, np.array([2, other], float))

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import gpuarr
+from gpuarr.formats import files
 from gpuarr.formats.files import OpenFile
+from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.journal import find_journal
 from gpuarr.pipeline import append
 from tests.samples import exit_code, resources, start_child
@@ -247,7 +249,7 @@ def test_a_reader_repairs_the_file_even_if_killed_while_at_it(half_committed):
     assert nth >= 3
 
 
-@pytest.mark.parametrize("obstacle", ["read-only", "no locks", "held"])
+@pytest.mark.parametrize("obstacle", ["read-only", "no locks", "held", "network"])
 @pytest.mark.parametrize("verify", [True, False])
 def test_recovery_in_memory(half_committed, monkeypatch, obstacle, verify):
     path, rows, _ = half_committed
@@ -264,6 +266,11 @@ def test_recovery_in_memory(half_committed, monkeypatch, obstacle, verify):
     with open(path) as other:
         if obstacle == "held":
             fcntl.flock(other, fcntl.LOCK_EX)
+        elif obstacle == "network":  # where a Writer's lock on another machine may not show
+            device, mounts = path.stat().st_dev, path.with_name("mounts")
+            number = f"{os.major(device)}:{os.minor(device)}"
+            mounts.write_text(f"9 1 {number} / /data rw - lustre server:/data rw,localflock\n")
+            monkeypatch.setattr(files, "_MOUNTS", str(mounts))
         elif obstacle == "no locks":
             monkeypatch.setattr(fcntl, "flock", no_lock)
         else:
@@ -286,3 +293,22 @@ def test_a_journal_never_touches_another_file(half_committed):
     with gpuarr.Writer(path, "a") as writer:
         writer.append([5])
     assert_holds(path, np.arange(6))
+
+
+def test_python_exiting_under_a_thread_that_commits(tmp_path, monkeypatch):
+    path, rows, real_write = tmp_path / "a.h5", sample_rows(".h5", 12), Bridge.write
+    old = write_old(path, rows)
+
+    def write(bridge, data):
+        bridge._storage.abandoned |= next(writes) == nth  # as the exit hook does first
+        return real_write(bridge, data)
+
+    monkeypatch.setattr(Bridge, "write", write)
+    for nth in itertools.count(0, 3):  # noqa: B007
+        writes = itertools.count()
+        with contextlib.suppress(gpuarr.GpuarrError), gpuarr.Writer(path, "a") as writer:
+            writer.append(take_rows(rows, 10, 12))
+        if path.read_bytes() != old:
+            break
+    assert nth > 6
+    assert_holds(path, rows)

@@ -145,7 +145,12 @@ def test_without_flock_this_machine_s_writers_still_keep_apart(path, no_flock):
 
 
 @pytest.mark.parametrize("before", [10, 40])
-def test_without_locks_a_writer_works_and_notices_a_rival(path, no_locks, before):
+@pytest.mark.parametrize("each_machine_locks_alone", [False, True])
+def test_without_locks_a_writer_works_and_notices_a_rival(
+    path, no_locks, monkeypatch, before, each_machine_locks_alone
+):
+    if each_machine_locks_alone:
+        monkeypatch.setattr(fcntl, "flock", lambda *arguments: None)
     with gpuarr.Writer(path, attrs={"by": 0}) as first:
         first.append(ROWS[:before])
     first, second = gpuarr.Writer(path, "a"), gpuarr.Writer(path, "a")
@@ -240,3 +245,14 @@ def test_a_reader_races_a_writer_in_another_process(path):
         assert_rows(found, take_rows(rows, 0, counts[-1]))
     assert finished[1] == 0 and (np.diff(counts) >= 0).all()
     assert_holds(path, rows)
+
+
+def test_a_pickled_reader_notices_that_an_earlier_copy_is_back(path):
+    gpuarr.save(ROWS[:10], path)
+    backup = path.read_bytes()
+    with gpuarr.Writer(path, "a") as writer:
+        writer.append(ROWS[10:])
+    pickled = pickle.dumps(gpuarr.open(path))
+    path.write_bytes(backup)
+    with pytest.raises(gpuarr.GpuarrError, match="was replaced"):
+        pickle.loads(pickled)

@@ -176,5 +176,7 @@ def _cast(values: Sequence[Any], dtype: np.dtype, otherwise: np.ndarray) -> np.n
 
 
 def _same_numbers(array: np.ndarray, leaves: Sequence[Any]) -> bool:
+    if array.dtype.kind in "fc":  # to which a mixture turns NumPy's integers too
+        leaves = [int(leaf) if isinstance(leaf, np.integer) else leaf for leaf in leaves]
     pairs = zip(array.ravel().tolist(), leaves, strict=True)
     return all(a == b or (a != a and b != b) for a, b in pairs if type(b) in _NUMBERS)

@@ -6,13 +6,15 @@ import weakref
 from collections.abc import Iterator
 
 import h5py
+import hdf5plugin
 import numpy as np
-from h5py import h5a, h5d
+from h5py import h5a, h5d, h5s, h5z
 
 from gpuarr.codecs.spec import ArraySpec
 from gpuarr.formats.appending import cannot_continue
 from gpuarr.formats.hdf5 import journal, reading
 from gpuarr.formats.hdf5.bridge import Bridge
+from gpuarr.formats.hdf5.datatypes import hdf5_type
 from gpuarr.formats.hdf5.last_chunks import hold_in_memory
 from gpuarr.formats.hdf5.snapshot import Snapshot
 from gpuarr.formats.hdf5.writing import DatasetSink, create_dataset, mirror_attrs, write_text
@@ -22,6 +24,7 @@ from gpuarr.formats.stored import ChunkSink, StoredArray
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SPARE_MANIFEST_BYTES = 64
+_FILTERS = {"blosc2": [hdf5plugin.BLOSC2_ID], "deflate": [h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE]}
 
 
 class Hdf5Appender:
@@ -33,6 +36,7 @@ class Hdf5Appender:
         self._held = held
         self._closer: weakref.finalize | None = None
         self._datasets: dict[str, h5d.DatasetID] = {}
+        self._manifest_text: bytes | None = None
         self.manifest = None if held.is_new else self._recover()
         self._next = self.manifest
         self._created = {spec.name for spec in self.manifest.arrays} if self.manifest else set()
@@ -49,7 +53,9 @@ class Hdf5Appender:
             if manifest.sharded:
                 raise cannot_continue(path, "keeps its data in shards")
             for spec in manifest.arrays:
-                reading.open_dataset(path, hdf5, spec)
+                if not _is_as_created(reading.open_dataset(path, hdf5, spec), spec):
+                    raise cannot_continue(path, f"has had {spec.name!r} rebuilt by another program")
+            self._manifest_text = reading.manifest_text(hdf5, path)
         self.roll_back()
         return manifest
 
@@ -75,13 +81,8 @@ class Hdf5Appender:
         self._hdf5 = self._bridge.open("r+" if self._transaction.size() else "w")
         # HDF5 crashes if it has to close the file after Python has shut down.
         self._closer = weakref.finalize(self, _abandon, self._hdf5, self._transaction)
-        if not (self._held.is_new or self._held.has_lock):
-            self._check_no_rival_committed()
-
-    def _check_no_rival_committed(self) -> None:
-        """A commit can leave the file's size as it was."""
-        found = reading.read_manifest(self._hdf5, self._held.path)
-        if found is None or self.manifest is None or found.encode() != self.manifest.encode():
+        # A commit by a rival whose lock does not show here can leave the file's size as it was.
+        if reading.manifest_text(self._hdf5, self._held.path) != self._manifest_text:
             raise self._held.disturbed()
 
     def resize(self, spec: ArraySpec) -> ChunkSink:
@@ -95,7 +96,8 @@ class Hdf5Appender:
         return DatasetSink(spec, self._datasets[spec.name], self._bridge)
 
     def describe(self, manifest: Manifest) -> None:
-        _write_manifest(self._hdf5, manifest.encode())
+        self._manifest_text = manifest.encode()
+        _write_manifest(self._hdf5, self._manifest_text)
         old = self.manifest.attrs if self.manifest else {}
         changed = {
             name: value
@@ -123,6 +125,19 @@ class Hdf5Appender:
             self._closer()
         if not self._held.is_new:
             journal.roll_back(self._held)
+
+
+def _is_as_created(dataset: h5d.DatasetID, spec: ArraySpec) -> bool:
+    """Under another type or other filters, stock readers would misread the chunks that we add."""
+    if spec.encoding == "scalar":
+        return True
+    options = dataset.get_create_plist()
+    filters = [options.get_filter(number)[0] for number in range(options.get_nfilters())]
+    return (
+        filters == [*_FILTERS[spec.encoding], h5z.FILTER_FLETCHER32]
+        and dataset.get_type() == hdf5_type(spec.dtype)
+        and dataset.get_space().get_simple_extent_dims(True)[0] == h5s.UNLIMITED
+    )
 
 
 def _abandon(hdf5: h5py.File, transaction: journal.Transaction) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gpuarr import _native, interrupts
+from gpuarr.errors import GpuarrError
 from gpuarr.formats import files
 from gpuarr.formats.files import OpenFile, Storage
 from gpuarr.formats.hdf5.bridge import Bridge
@@ -118,8 +119,8 @@ def repair_if_possible(file: OpenFile, journal: Journal) -> None:
         contextlib.closing(OpenFile.for_changing(file.path, file.path)) as writable,
     ):
         same = os.path.samestat(os.fstat(writable.descriptor), os.fstat(file.descriptor))
-        # Without locks, there is no telling whether the Writer is dead.
-        if same and files.lock(writable, exclusive=True):
+        # Without locks that all machines see, there is no telling whether the Writer is dead.
+        if same and not files.on_network(file) and files.lock(writable, exclusive=True):
             try:
                 if find_journal(writable) == journal:
                     roll_back(writable)
@@ -165,6 +166,8 @@ class Transaction:
         self._size = max(self._size, end)
 
     def commit(self, uuid: str) -> None:
+        if self.abandoned:  # from another thread, so some of HDF5's writes may have been dropped
+            raise GpuarrError(f"Python is exiting, so nothing more was committed to {self.path}")
         file, undo, changes = self._file, [], []
         for at, page in sorted(self._pages.items()):
             if page != (old := file.read_at(at, len(page))):

@@ -91,6 +91,11 @@ def _join_ragged(
 
 
 def read_manifest(hdf5: h5py.File, path: str) -> Manifest | None:
+    text = manifest_text(hdf5, path)
+    return None if text is None else Manifest.decode(text, path)
+
+
+def manifest_text(hdf5: h5py.File, path: str) -> bytes | None:
     if not h5a.exists(hdf5.id, MANIFEST_NAME.encode()):
         return None
     attribute = h5a.open(hdf5.id, MANIFEST_NAME.encode())
@@ -99,7 +104,7 @@ def read_manifest(hdf5: h5py.File, path: str) -> Manifest | None:
         raise damaged_metadata(path, "its manifest is not a fixed-length string")
     text = np.empty((), f"S{kind.get_size()}")
     attribute.read(text, mtype=kind)
-    return Manifest.decode(text.tobytes(), path)
+    return text.tobytes().rstrip(b" ")
 
 
 def open_dataset(path: str, hdf5: h5py.File, spec: ArraySpec) -> h5d.DatasetID:
