@@ -42,7 +42,8 @@ class StoredRagged:
             return rows, rows
         if rows.min() < 0 or rows.max() >= self.shape[0]:
             raise IndexError(f"{self.name!r} has only {self.shape[0]} rows")
-        positions = np.union1d(rows, rows + 1)
+        rising = rows if (rows[1:] > rows[:-1]).all() else _distinct(np.sort(rows))
+        positions = _distinct(np.stack([rising, rising + 1], axis=1).ravel())
         edges = np.empty(len(positions), self.offsets.dtype)
         self.offsets.read((positions,), edges.view(bits_dtype(edges.dtype)))
         total = self.values.shape[0]
@@ -113,3 +114,8 @@ class StoredRagged:
         return CorruptFileError(
             f"{self.path} is damaged in {self.name!r}: {what}. Restore it from a copy."
         )
+
+
+def _distinct(ordered: np.ndarray) -> np.ndarray:
+    """As `np.unique`, which would hash or sort them again."""
+    return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
