@@ -3,8 +3,10 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <cerrno>
+#include <memory>
 #include <stdexcept>
 #include <system_error>
 
@@ -21,6 +23,39 @@ namespace {
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
 }
+
+// At shutdown, Python ends a daemon thread that asks for the GIL by unwinding it. Our destructors
+// would then abort the process, so such a thread sleeps instead. `call` throws nothing else.
+template <class Call>
+auto outliving_python(Call call) {
+  try {
+    return call();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ~ReleasedGil() { retake(); }
+
+  template <class Call>
+  auto with_gil(Call call) const {
+    retake();
+    const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> release(
+        state_, [](PyThreadState*) { PyEval_SaveThread(); });
+    return call();
+  }
+
+ private:
+  void retake() const {
+    outliving_python([&] { PyEval_RestoreThread(state_); });
+  }
+
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
 
 // A contiguous Python buffer. Must be made and destroyed with the GIL held.
 class Bytes {
@@ -88,17 +123,22 @@ struct Reader {
   void read(nb::handle range_rows, nb::handle target, bool zeroed, nb::handle decode_stock) const {
     const Bytes ranges(range_rows), out(target, PyBUF_WRITABLE);
     const Range* const items = ranges.items<Range>();
+    const ReleasedGil released;
     const StockDecoder stock = [&](const u8* chunk, size_t chunk_bytes, u8* decoded, size_t size) {
-      nb::gil_scoped_acquire held;
-      return nb::cast<bool>(decode_stock(view_of(chunk, chunk_bytes, PyBUF_READ),
-                                         view_of(decoded, size, PyBUF_WRITE)));
+      return released.with_gil([&] {
+        const nb::tuple views = nb::make_tuple(view_of(chunk, chunk_bytes, PyBUF_READ),
+                                               view_of(decoded, size, PyBUF_WRITE));
+        const nb::object result = nb::steal(
+            outliving_python([&] { return PyObject_CallObject(decode_stock.ptr(), views.ptr()); }));
+        if (!result.is_valid()) throw nb::python_error();
+        return nb::cast<bool>(result);
+      });
     };
-    nb::gil_scoped_release released;
     read_ranges(table, items, ranges.size() / sizeof(Range), out.data(), out.size(), zeroed, stock);
   }
 
   Head head(u64 chunk) const {
-    nb::gil_scoped_release released;
+    const ReleasedGil released;
     return read_head(table, chunk, std::vector<u8>(table.layout.head_bytes()).data());
   }
 };
@@ -168,7 +208,7 @@ void bind_types(nb::module_& m) {
 void bind_encoding(nb::module_& m) {
   m.def("choose", [](const ChunkLayout& layout, nb::handle source) {
     const Bytes data(source);
-    nb::gil_scoped_release released;
+    const ReleasedGil released;
     return choose_coding(layout, data.data(), checked_filled(layout, data.size()));
   });
   m.def("encode", [](const ChunkLayout& layout, const Coding& coding, u32 salt, u64 index,
@@ -176,14 +216,14 @@ void bind_encoding(nb::module_& m) {
     const Bytes data(source), out(target, PyBUF_WRITABLE);
     require_capacity(layout, out);
     const u32 filled = checked_filled(layout, data.size());
-    nb::gil_scoped_release released;
+    const ReleasedGil released;
     return encode_chunk(layout, coding, {salt, index}, data.data(), filled, out.data());
   });
   m.def("adopt", [](const ChunkLayout& layout, u32 salt, u64 index, nb::handle source,
                     size_t filled, nb::handle target) {
     const Bytes stock(source), out(target, PyBUF_WRITABLE);
     require_capacity(layout, out);
-    nb::gil_scoped_release released;
+    const ReleasedGil released;
     return adopt_chunk(layout, {salt, index}, stock.data(), stock.size(),
                        checked_filled(layout, filled), out.data());
   });
@@ -194,7 +234,7 @@ void bind_encoding(nb::module_& m) {
           require(dropped && dropped <= mantissa_bits && mantissa_bits < 8 * item_bytes - 1,
                   "bad bit counts");
           require(out.size() == data.size() && data.size() % item_bytes == 0, "the sizes differ");
-          nb::gil_scoped_release released;
+          const ReleasedGil released;
           kernels().round_floats(data.data(), data.size(), item_bytes, mantissa_bits, dropped,
                                  out.data());
         });
@@ -204,7 +244,7 @@ void bind_encoding(nb::module_& m) {
 u32 checksum(u32 (*function)(const u8*, size_t), nb::handle source) {
   const Bytes data(source);
   if (data.size() < 128 << 10) return function(data.data(), data.size());
-  nb::gil_scoped_release released;
+  const ReleasedGil released;
   return function(data.data(), data.size());
 }
 
@@ -212,7 +252,7 @@ u32 checksum(u32 (*function)(const u8*, size_t), nb::handle source) {
 void unshuffle(nb::handle source, u32 element_bytes, nb::handle target) {
   const Bytes data(source), out(target, PyBUF_WRITABLE);
   require(element_bytes && out.size() == data.size() && !(data.size() >> 31), "bad sizes");
-  nb::gil_scoped_release released;
+  const ReleasedGil released;
   const size_t count = data.size() / element_bytes, whole = count * element_bytes;
   std::vector<const u8*> planes(count ? element_bytes : 0);
   for (size_t p = 0; p < planes.size(); p++) planes[p] = data.data() + p * count;
@@ -237,7 +277,7 @@ NB_MODULE(_native, m) {
   m.def("write_back", []([[maybe_unused]] int descriptor, [[maybe_unused]] i64 offset,
                          [[maybe_unused]] i64 size, [[maybe_unused]] bool wait) {
 #ifdef __linux__
-    nb::gil_scoped_release released;
+    const ReleasedGil released;
     const unsigned waiting = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER;
     // Waiting consumes a write error that a later fsync would have reported, so report it here.
     if (sync_file_range(descriptor, offset, size, SYNC_FILE_RANGE_WRITE | (wait ? waiting : 0)) &&

@@ -167,3 +167,8 @@ def test_a_bar_appears_only_when_asked_for(path, capsys):
     assert str(report).startswith(f"{path}: 1 MB stored in ") and report.ratio > 100
     gpuarr.load(path, progress=True)
     assert "loading" in capsys.readouterr().err
+
+
+def test_a_list_is_never_rounded(tmp_path):
+    with pytest.raises(ValueError, match="would round"):
+        gpuarr.save([2**63 + 1, -1], tmp_path / "a.h5")

@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 
 import h5py
+import numpy as np
 import pytest
 
 import gpuarr
@@ -15,7 +16,7 @@ from gpuarr import interrupts
 from gpuarr.codecs.encoder import ChunkEncoder
 from gpuarr.formats.checked import Blosc2Array
 from gpuarr.pipeline import read
-from tests.samples import assert_same, filled, resources
+from tests.samples import assert_same, filled, resources, run_python
 
 OLD, NEW = filled((10, 10)), filled((400, 100), seed=1)
 CHUNKS = 200
@@ -191,3 +192,22 @@ def test_a_handler_that_raises_nothing_lets_the_save_finish_and_may_replace_itse
     gpuarr.save(NEW, path, chunks=100, threads=1, progress=lambda *_: press_ctrl_c())
     assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
     assert_same(gpuarr.load(path), NEW)
+
+
+@pytest.mark.parametrize("codec", ["auto", "zstd"])
+def test_python_exits_cleanly_while_daemon_threads_read(tmp_path, codec):
+    gpuarr.save(np.arange(1 << 20), tmp_path / "a.b2nd", codec=codec)
+    script = """
+        import sys, threading, time, gpuarr
+        array = gpuarr.open(sys.argv[1])["data"]
+        print(array[5])
+
+        def read():
+            while True:
+                array[:100_000]
+
+        for _ in range(8):
+            threading.Thread(target=read, daemon=True).start()
+        time.sleep(0.1)
+    """
+    assert run_python(script, tmp_path / "a.b2nd") == "5\n"

@@ -215,3 +215,9 @@ def test_what_cupy_saved(tmp_path, cupy):
     found = gpuarr.load(tmp_path / "a.npz")
     assert_identical(found["arr_0"].get(), x)
     assert_identical(found["named"].get(), x[0])
+
+
+def test_renaming_a_loaded_record_does_not_change_later_loads(tmp_path):
+    np.save(tmp_path / "p.npy", np.array([(1, 2)], [("x", "<f4"), ("y", "<f4")]))
+    gpuarr.load(tmp_path / "p.npy", device="cpu").dtype.names = ("y", "x")
+    assert gpuarr.load(tmp_path / "p.npy", device="cpu")["x"] == 1

@@ -95,6 +95,7 @@ u64 cost_with_matches(const u8* data, u32 size, u32 window, u64 cost, ChoiceScra
   const u32 varied = changes(start, end);
   if (!varied) return cost;
   const u64 window_cost = stream_costs(data + start, end - start, scratch).best;
+  if (!window_cost) return cost;  // the only change leads into the window
 
   const auto prefix = [&](u32 at) { return load_le<8>(data + at) << 16; };
   const auto slot = [&](u32 at) -> u32& {

@@ -156,9 +156,7 @@ def _check_gpus(findings: _Findings, cupy: Any, has_nvrtc: bool) -> None:
         else:
             findings.note(f"GPU {device} self-test", "passed" if has_nvrtc else "needs NVRTC")
     if count and not has_nvrtc:
-        cuda_12 = cupy.cuda.runtime.runtimeGetVersion() < 13000
-        package = "nvidia-cuda-nvrtc-cu12" if cuda_12 else "nvidia-cuda-nvrtc"
-        findings.fail(f'For engine="gpu", run `pip install {package}`.')
+        findings.fail(f'engine="gpu" needs NVRTC. {cuda.compiler_advice()}')
 
 
 def _driver_version(cupy: Any) -> int:

@@ -37,7 +37,7 @@ class Dataset:
         self._file = gpuarr.file.open(path, verify=verify)
         self.path = self._file.path
         if arrays is None:
-            arrays = [name for name in self._file if self._file[name].shape]
+            arrays = [name for name in self._file._open().arrays if self._file[name].shape]
         self.arrays = (arrays,) if isinstance(arrays, str) else tuple(dict.fromkeys(arrays))
         self._rows: Rows = range(self._count_rows())
 

@@ -63,15 +63,28 @@ def readable(value: Any) -> Memory:
     if hasattr(value, "__array__"):
         return _from_numpy(np.asarray(value))
     if isinstance(value, int | float | complex | list | tuple | range | memoryview):
-        with contextlib.suppress(ValueError):
-            if (numbers := np.asarray(value)).dtype.kind in "biufc" or isinstance(
-                value, memoryview
-            ):
-                return _from_numpy(numbers)
+        numbers = None
+        with contextlib.suppress(ValueError):  # rows of different lengths
+            numbers = np.asarray(value)
+        if numbers is not None and (numbers.dtype.kind in "biufc" or isinstance(value, memoryview)):
+            if isinstance(value, list | tuple) and _rounds_integers(value, numbers):
+                raise ValueError(
+                    f"the list has integers that {numbers.dtype} would round: give an array"
+                )
+            return _from_numpy(numbers)
     raise TypeError(
         f"cannot store this {type(value).__name__}: expected an array, or numbers that make one. "
         "Small values fit in attrs=; gpuarr.Writer takes strings and rows of different lengths."
     )
+
+
+def _rounds_integers(values: list[Any] | tuple[Any, ...], array: np.ndarray) -> bool:
+    """NumPy turns large integers among floats, or of both signs, into floats without a word."""
+    if array.dtype.kind not in "fc" or not (large := np.abs(array) >= 2.0**53).any():
+        return False
+    given = np.array(values, object)[large]
+    exact = (value.item() if hasattr(value, "item") else value for value in given)
+    return any(a != b for a, b in zip(exact, array[large].tolist(), strict=True) if a == a)
 
 
 def writable(value: Any) -> Memory:

@@ -46,10 +46,13 @@ class CheckedArray(StoredArray):
     def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
         try:
             self.read_as_saved(selection, out, zeroed)
-        except CorruptFileError:
+        except CorruptFileError as damage:
             if self.stand_in is None:
                 raise
-            self.stand_in().read(selection, out)
+            try:
+                self.stand_in().read(selection, out)
+            except CorruptFileError as also:
+                raise CorruptFileError(*damage.args) from also  # the first one names the rows
 
     def verify_chunk(self, index: int) -> None:
         super().verify_chunk(index)

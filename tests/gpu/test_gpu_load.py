@@ -295,7 +295,7 @@ def test_a_file_cut_short_while_open_is_never_made_up_from_old_buffers(cupy, tmp
         file["data"].read(engine="gpu")
         with open(path, "r+b") as raw:
             raw.truncate(address + len(stored) - 1)
-        with pytest.raises(gpuarr.CorruptFileError, match=r"rows 90 to 99|cut short"):
+        with pytest.raises(gpuarr.CorruptFileError, match="rows 90 to 99"):
             file["data"].read(engine="gpu")
 
 

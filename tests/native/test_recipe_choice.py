@@ -7,6 +7,7 @@ import pytest
 
 import gpuarr
 from bench.workloads import WORKLOADS
+from gpuarr import _native
 from gpuarr.formats.opening import open_stored
 
 
@@ -42,3 +43,13 @@ def test_text_goes_to_stock_zstd(tmp_path):
 def test_each_chunk_chooses_for_itself(tmp_path):
     x = np.concatenate([WORKLOADS[name](4).ravel() for name in ("scattered", "dense")])
     assert recipes(x, tmp_path / "a.h5") == {"runs", "planes"}
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u4"])
+def test_a_single_step_may_lie_anywhere(dtype):
+    """Some places leave a window of the sample constant, with nothing to divide by."""
+    x = np.zeros(16384 // np.dtype(dtype).itemsize, dtype)
+    layout = _native.ChunkLayout(x.itemsize, x.itemsize, x.nbytes, x.nbytes, 1)
+    for step in range(len(x)):
+        x[step] = 1
+        assert _native.choose(layout, x).coding.recipe != _native.Recipe.general

@@ -84,18 +84,7 @@ def to_value(name: str, value: Any) -> Value:
     array = memory.bits.copy().view(memory.dtype) if isinstance(memory, HostArray) else value
     array = np.asarray(array)
     is_python = type(value) in (bool, int, float, complex, list, tuple, range)
-    if isinstance(value, list | tuple) and _rounds_integers(value, array):
-        raise ValueError(f"{name!r} has integers that {array.dtype} would round: give an array")
     return array.view(_Numbers) if is_python else array
-
-
-def _rounds_integers(values: Sequence[Any], array: np.ndarray) -> bool:
-    """NumPy turns large integers among floats, or of both signs, into floats without a word."""
-    if array.dtype.kind not in "fc" or not (large := np.abs(array) >= 2.0**53).any():
-        return False
-    given = np.array(values, object)[large]
-    exact = (value.item() if hasattr(value, "item") else value for value in given)
-    return any(a != b for a, b in zip(exact, array[large].tolist(), strict=True) if a == a)
 
 
 def _is_torch(value: Any) -> bool:

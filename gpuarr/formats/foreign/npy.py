@@ -56,7 +56,8 @@ def read_header(read_start: Callable[[int], bytes], size: int, path: str, name: 
     if end > limits.MAX_NPY_HEADER_BYTES:
         raise limits.over_limit(path, f"a header of {end:,} bytes for {name!r}", "1 MiB")
     try:
-        if end <= len(start):
+        # A record's fields can be renamed in place, so its dtype must not come from the cache.
+        if end <= len(start) and b"[" not in start[first:end]:
             shape, dtype, fortran = _parse_usual(start[first:end], version)
         else:
             shape, dtype, fortran = _parse(read_start(end)[first:], version)
