@@ -8,19 +8,31 @@ ARGS ?=
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*.cpp csrc/cpu/* csrc/format/*)
 CXX_FILES = $(shell find csrc tests/native -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
+# The tests that need no optional package.
+OLDEST_TESTS := round_trip golden corruption indexing open keep_bits atomic_save stock_readers \
+	stock_edits writer writer_model ragged foreign_hdf5 foreign_b2nd limits
+
 # 12 or 13 where a driver is installed. The simulator's CuPy is pinned, so real GPUs get their own
 # environment, with the CuPy that suits the driver.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
 BENCH_VENV := $(if $(CUDA),$(GPU_VENV),$(VENV))
 GPU_PACKAGES := $(if $(CUDA),'cupy-cuda$(CUDA)x[ctk]')
 
-.PHONY: test test-gpu lint bench bench-gpu bench-full dist clean
+.PHONY: test test-gpu test-install test-oldest lint bench bench-gpu bench-full dist clean
 
 test: $(VENV)/.built $(VENV)/.test-tools
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 test-gpu: $(GPU_VENV)/.built $(GPU_VENV)/.gpu-tools
 	$(GPU_VENV)/bin/python -m pytest --real-gpu -m gpu $(ARGS)
+
+test-install:
+	GPUARR_TEST_INSTALL="wheel sdist git" $(MAKE) test ARGS=tests/test_install.py
+
+test-oldest: .venv-oldest/.created
+	.venv-oldest/bin/python -m pip install --quiet --editable . pytest hypothesis \
+		$$(sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
+	.venv-oldest/bin/python -m pytest -m 'not gpu' $(OLDEST_TESTS:%=tests/test_%.py) $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.test-tools
 	$(VENV)/bin/ruff check .
@@ -39,7 +51,7 @@ dist: $(VENV)/.test-tools
 	$(VENV)/bin/python -m build
 
 clean:
-	rm -rf build dist $(VENV) $(GPU_VENV)
+	rm -rf build dist $(VENV) $(GPU_VENV) .venv-oldest
 
 .PRECIOUS: %/.created
 %/.created:
