@@ -51,7 +51,7 @@ def compare(
         groups = [(cache,) for cache in caches] if contender.save_flushed else [caches]
         try:
             return [] if contender.name in failed else [worker.trial(group) for group in groups]
-        except Exception as error:  # noqa: BLE001  (one failure must not cost the other results)
+        except Exception as error:  # One failure must not cost the other results.
             failed.add(contender.name)
             report.fail(f"{contender.label} on {source.name}: {type(error).__name__}: {error}")
             return []
