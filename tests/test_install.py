@@ -25,7 +25,7 @@ x[:, ::97] = np.arange(20)[:, None]
 for path in "x.h5", "x.b2nd":
     assert gpuarr.save(x, path).ratio > 10
     assert np.array_equal(gpuarr.load(path), x)
-assert "__global__" in source.kernel_source("encode")
+assert "__global__" in source.kernel_source("encode.cu")
 """
 
 
