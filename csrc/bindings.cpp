@@ -14,6 +14,7 @@
 #include "cpu/chunk_encoder.h"
 #include "cpu/chunk_reader.h"
 #include "cpu/kernels.h"
+#include "cpu/padding.h"
 
 namespace nb = nanobind;
 using namespace gpuarr;
@@ -266,6 +267,13 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_types(m);
   bind_encoding(m);
+  m.def("pad_rows", [](nb::handle source, nb::handle span_rows, u8 pad, nb::handle target) {
+    const Bytes data(source), spans(span_rows), out(target, PyBUF_WRITABLE);
+    const Span* const items = spans.items<Span>();
+    const ReleasedGil released;
+    pad_rows(data.data(), data.size(), items, spans.size() / sizeof(Span), pad, out.data(),
+             out.size());
+  });
   m.def("crc32c", [](nb::handle data) { return checksum(kernels().crc32c, data); });
   m.def("fletcher32", [](nb::handle data) { return checksum(kernels().fletcher32, data); });
   m.def("unshuffle", &unshuffle);

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gpuarr import _native
 from gpuarr.datasets.decoding import Decoders, Piece
 from gpuarr.formats.ragged import StoredRagged
 from gpuarr.formats.stored import StoredArray
@@ -187,8 +188,13 @@ class _RaggedRows:
             return {name: self.rows(indices)}
         starts, lengths = self._spans(indices)
         pad, longest = pad.view(self._bits.dtype), int(lengths.max())
-        if self._is_long(lengths):
-            padded = allocate((len(indices), longest, *self._bits.shape[1:]), pad.dtype)
+        shape = (len(indices), longest, *self._bits.shape[1:])
+        if len(pad_bytes := set(pad.tobytes())) == 1:  # as for 0 and -1
+            padded = allocate(shape, pad.dtype)
+            spans = np.column_stack([starts, lengths]) * step_bytes(self._column.values)
+            _native.pad_rows(self._bits, spans, pad_bytes.pop(), padded)
+        elif self._is_long(lengths):
+            padded = allocate(shape, pad.dtype)
             for target, row in zip(padded, self._slices(starts, lengths), strict=True):
                 target[: len(row)], target[len(row) :] = row, pad
         else:
