@@ -30,7 +30,7 @@ test-install:
 	GPUARR_TEST_INSTALL="wheel sdist git" $(MAKE) test ARGS=tests/test_install.py
 
 test-oldest: .venv-oldest/.created
-	.venv-oldest/bin/python -m pip install --quiet --editable . pytest hypothesis \
+	.venv-oldest/bin/python -m pip install --quiet --editable . hypothesis psutil pytest safetensors \
 		$$(sed -n '/^dependencies = /,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml)
 	.venv-oldest/bin/python -m pytest -m 'not gpu' $(OLDEST_TESTS:%=tests/test_%.py) $(ARGS)
 
