@@ -57,7 +57,7 @@ def test_codecs_and_filters(path, cparams):
 @pytest.mark.parametrize("make", [blosc2.zeros, blosc2.nans, blosc2.ones, blosc2.empty])
 def test_chunks_that_are_not_stored(path, make):
     stored = make(X.shape, dtype="f4", urlpath=path, **TILED)
-    stored[20:, :40] = X[20:, :40]
+    stored[20:, :40] = X[20:, :40].copy()
     assert_reads(path, stored[...])
 
 
