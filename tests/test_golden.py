@@ -8,6 +8,7 @@ import pytest
 
 import gpuarr
 from tests.golden.contents import ATTRS, FORMAT_1
+from tests.writer_checks import assert_rows
 
 
 @pytest.fixture
@@ -16,25 +17,13 @@ def folder(tmp_path):
     return Path(shutil.copytree(Path(__file__).parent / "golden" / "format-1", tmp_path / "copy"))
 
 
-def same(found, expected):
-    if isinstance(expected, dict):
-        return list(found) == list(expected) and all(same(found[k], expected[k]) for k in expected)
-    if isinstance(expected, list):
-        return len(found) == len(expected) and all(map(same, found, expected))
-    if isinstance(expected, np.ndarray):
-        found = found if isinstance(found, np.ndarray) else found.get()
-        layout = (found.shape, found.dtype) == (expected.shape, expected.dtype)
-        return layout and found.tobytes() == expected.tobytes()
-    return found == expected
-
-
 def test_every_file_is_listed(folder):
     assert {path.name for path in folder.iterdir() if path.is_file()} == set(FORMAT_1)
 
 
 @pytest.mark.parametrize("name", FORMAT_1)
 def test_it_loads_whole(name, folder):
-    assert same(gpuarr.load(folder / name, device="cpu"), FORMAT_1[name]())
+    assert_rows(gpuarr.load(folder / name, device="cpu"), FORMAT_1[name]())
     gpuarr.verify(folder / name)
     with gpuarr.open(folder / name) as file:
         assert file.attrs == ATTRS
@@ -45,9 +34,9 @@ def test_it_can_be_continued(name, folder):
     rows = FORMAT_1[name]()
     with gpuarr.Writer(folder / name, mode="a") as writer:
         writer.append(rows[:3])
-    assert same(gpuarr.load(folder / name, device="cpu"), np.concatenate([rows, rows[:3]]))
+    assert_rows(gpuarr.load(folder / name, device="cpu"), np.concatenate([rows, rows[:3]]))
 
 
 @pytest.mark.parametrize("name", ["gpu-engine.h5", "sparse.b2nd", "none.h5"])
 def test_the_gpu_engine_reads_it(name, folder, cupy):
-    assert same(gpuarr.load(folder / name, device=0, engine="gpu"), FORMAT_1[name]())
+    assert_rows(gpuarr.load(folder / name, device=0, engine="gpu"), FORMAT_1[name]())

@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from gpuarr.codecs.cuda.decoder import Fault
 from tests import cudasim
 from tests.gpu import decoder_cases as cases
 from tests.gpu.decoder_cases import RUNS, edge_case, encoded, on_cpu, on_gpu, planes, resealed
+from tests.gpu.sanitized import assert_passes_sanitized
 
 pytestmark = pytest.mark.schedule("lazy")
 SANITIZING = cudasim.build.sanitizing()
@@ -186,13 +185,5 @@ def test_buffers_that_are_too_small_or_misaligned_are_refused(cupy):
 
 
 @pytest.mark.skipif(SANITIZING, reason="this is the sanitized run")
-def test_no_access_is_out_of_bounds_under_address_sanitizer(sim, pytestconfig):
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "--capture=sys", __file__],
-        cwd=pytestconfig.rootpath,
-        env=cudasim.sanitizer_environment(),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+def test_no_access_is_out_of_bounds_under_address_sanitizer(sim):
+    assert_passes_sanitized(__file__)

@@ -1,18 +1,15 @@
 """The CUDA encoder's chunks decode in stock Blosc2 and on the CPU, and match the CPU's sizes."""
 
 import functools
-import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import blosc2
 import numpy as np
 import pytest
 
 from gpuarr import _native
-from tests import cudasim
 from tests.gpu import encoder_cases as cases
+from tests.gpu.sanitized import assert_passes_sanitized
 
 pytestmark = pytest.mark.schedule("lazy")  # one stream, so the schedule makes no difference
 EDGE_CASES = cases.edge_cases()
@@ -114,11 +111,4 @@ def test_launch_count_does_not_grow_with_the_batch(cupy, sim):
 
 def test_no_bad_access_under_the_sanitizers(sim):
     selected = "edge_case or every_alignment or raw"
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", selected, __file__],
-        cwd=Path(__file__).parents[2],
-        env=cudasim.sanitizer_environment(),
-        capture_output=True,
-        text=True,
-    )
-    assert not done.returncode, done.stdout[-2000:] + done.stderr[-4000:]
+    assert_passes_sanitized(__file__, selected)

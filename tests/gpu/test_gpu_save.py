@@ -1,9 +1,6 @@
 """`save(engine="gpu")` writes files that every reader opens, and as small as the CPU engine's."""
 
 import functools
-import subprocess
-import sys
-from pathlib import Path
 
 import blosc2
 import h5py
@@ -16,7 +13,7 @@ from bench import workloads
 from gpuarr import _native
 from gpuarr.codecs.cuda import selftest
 from gpuarr.devices import cuda_lane
-from tests import cudasim
+from tests.gpu.sanitized import assert_passes_sanitized
 
 pytestmark = pytest.mark.schedule("lazy")  # test_gpu_save_ordering.py covers the schedules
 SUFFIXES = (".h5", ".b2nd")
@@ -218,11 +215,4 @@ def test_a_failed_self_test_stops_gpu_and_diverts_auto(cupy, sim, tmp_path, monk
 
 def test_no_bad_access_under_the_sanitizers(sim):
     selected = "any_view or keep_bits or (reference and h5)"
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-k", selected, __file__],
-        cwd=Path(__file__).parents[2],
-        env=cudasim.sanitizer_environment(),
-        capture_output=True,
-        text=True,
-    )
-    assert not done.returncode, done.stdout[-2000:] + done.stderr[-4000:]
+    assert_passes_sanitized(__file__, selected)
