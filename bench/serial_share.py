@@ -14,6 +14,8 @@ import numpy as np
 from bench.sources import same_bits
 from bench.worker import WrongResult
 
+_NATIVE_CALLS = ("encode_batch", "encode_sparse", "decode_batch", "copy", "encode")
+
 
 @dataclass
 class Split:
@@ -74,7 +76,7 @@ def _splitting(cores: int) -> Iterator[Split]:
 
     accounts = {
         "parallel": [
-            *((_native, name) for name in ("encode_batch", "decode_batch", "copy", "encode")),
+            *((_native, name) for name in _NATIVE_CALLS),
             *((stock, name) for name in ("compress", "zstd_size")),
         ],
         "worker": [(Task, "attempt"), (encoder, "_encode_outside")],  # A native call's callback.

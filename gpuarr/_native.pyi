@@ -84,6 +84,15 @@ def encode_batch(
     A stack is its encoding, salt, first chunk index, index step, axis, and values of any strides.
     """
 
+def encode_sparse(
+    stack: tuple[Encoding, int, int, int, int, _Buffer],
+    workspace: _Buffer,
+    out: _Buffer,
+    outside: Callable[[int, int, Choice | None, memoryview, memoryview], int],
+    /,
+) -> list[int]:
+    """The same for as many chunks of a mostly zero stack as the buffers have room for."""
+
 class Reader:
     def __init__(
         self,

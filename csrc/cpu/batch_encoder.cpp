@@ -3,47 +3,36 @@
 #include <algorithm>
 
 #include "chunk_encoder.h"
+#include "sparse_band.h"
 
 namespace gpuarr {
 namespace {
 
-struct ChunkBytes {
+// One chunk of a stack, and how it maps to C order.
+struct ChunkSource {
   const u8* data;
-  u32 filled;
-};
-
-// A chunk in C order, up to its trailing padding: in place if it lies so, and else in `scratch`.
-ChunkBytes chunk_bytes(const Stack& stack, size_t number, u8* scratch) {
-  const Encoding& encoding = *stack.encoding;
-  const std::vector<i64>& extents = encoding.chunk_shape;
-  std::vector<CopyAxis> axes = stack.axes;
-  CopyAxis& along = axes[stack.axis];
-  const i64 skipped = i64(number) * extents[stack.axis];
-  const u8* data = stack.values + skipped * along.source_stride;
-  along.length = std::min(along.length - skipped, extents[stack.axis]);
-
-  size_t lead = 0;
-  while (lead + 1 < axes.size() && extents[lead] == 1) lead++;
+  std::vector<CopyAxis> axes;
+  u32 filled;  // up to its trailing padding
   bool padded = false, in_order = true;
-  i64 stride = encoding.layout.item_bytes;
-  for (size_t axis = axes.size(); axis--; stride *= extents[axis]) {
-    axes[axis].target_stride = stride;
-    padded |= axis > lead && axes[axis].length < extents[axis];
-    in_order &= axes[axis].length == 1 || axes[axis].source_stride == stride;
+
+  ChunkSource(const Stack& stack, size_t number) : axes(stack.axes) {
+    const std::vector<i64>& extents = stack.encoding->chunk_shape;
+    CopyAxis& along = axes[stack.axis];
+    const i64 skipped = i64(number) * extents[stack.axis];
+    data = stack.values + skipped * along.source_stride;
+    along.length = std::min(along.length - skipped, extents[stack.axis]);
+
+    size_t lead = 0;
+    while (lead + 1 < axes.size() && extents[lead] == 1) lead++;
+    i64 stride = stack.encoding->layout.item_bytes;
+    for (size_t axis = axes.size(); axis--; stride *= extents[axis]) {
+      axes[axis].target_stride = stride;
+      padded |= axis > lead && axes[axis].length < extents[axis];
+      in_order &= axes[axis].length == 1 || axes[axis].source_stride == stride;
+    }
+    filled = u32(axes[lead].length * axes[lead].target_stride);
   }
-  const u32 filled = u32(axes[lead].length * axes[lead].target_stride);
-  if (padded || !in_order) {
-    if (padded) std::memset(scratch, 0, filled);
-    copy_strided(data, scratch, axes, encoding.layout.item_bytes);
-    data = scratch;
-  }
-  if (const Rounding& bits = encoding.rounding; bits.dropped) {
-    kernels().round_floats(data, filled, bits.item_bytes, bits.mantissa_bits, bits.dropped,
-                           scratch);
-    data = scratch;
-  }
-  return {data, filled};
-}
+};
 
 size_t encode(const Stack& stack, OutsideJob job, const OutsideEncoder& outside) {
   const Encoding& encoding = *stack.encoding;
@@ -59,25 +48,70 @@ size_t encode(const Stack& stack, OutsideJob job, const OutsideEncoder& outside)
   return encode_chunk(layout, coding, {stack.salt, job.index}, job.data, u32(job.size), job.out);
 }
 
+// Lays framed chunks end to end.
+struct Output {
+  u8 *scratch, *out;
+  const OutsideEncoder& outside;
+  std::vector<size_t> ends = {};
+
+  size_t size() const { return ends.empty() ? 0 : ends.back(); }
+
+  void add(const Stack& stack, size_t which, size_t number, const u8* data, u32 filled) {
+    if (const Rounding& bits = stack.encoding->rounding; bits.dropped) {
+      kernels().round_floats(data, filled, bits.item_bytes, bits.mantissa_bits, bits.dropped,
+                             scratch);
+      data = scratch;
+    }
+    const Framing& framing = stack.encoding->framing;
+    const u64 index = stack.first_index + number * stack.index_step;
+    u8* const stored = out + size() + framing.header.size();
+    const size_t bytes = encode(stack, {which, index, nullptr, data, filled, stored}, outside);
+    ends.push_back(size() + framing.wrap(out + size(), bytes));
+  }
+};
+
 }  // namespace
 
 std::vector<size_t> encode_batch(const std::vector<Stack>& stacks, u8* scratch, u8* out,
                                  const OutsideEncoder& outside) {
-  std::vector<size_t> ends;
-  size_t end = 0;
+  Output output = {scratch, out, outside};
   for (size_t which = 0; which < stacks.size(); which++) {
     const Stack& stack = stacks[which];
-    const Framing& framing = stack.encoding->framing;
     for (size_t number = 0; number < stack.count(); number++) {
-      const ChunkBytes chunk = chunk_bytes(stack, number, scratch);
-      const u64 index = stack.first_index + number * stack.index_step;
-      u8* const stored = out + end + framing.header.size();
-      const size_t size =
-          encode(stack, {which, index, nullptr, chunk.data, chunk.filled, stored}, outside);
-      ends.push_back(end += framing.wrap(out + end, size));
+      ChunkSource chunk(stack, number);
+      if (chunk.padded || !chunk.in_order) {
+        if (chunk.padded) std::memset(scratch, 0, chunk.filled);
+        copy_strided(chunk.data, scratch, chunk.axes, stack.encoding->layout.item_bytes);
+        chunk.data = scratch;
+      }
+      output.add(stack, which, number, chunk.data, chunk.filled);
     }
   }
-  return ends;
+  return output.ends;
+}
+
+std::vector<size_t> encode_sparse(const Stack& stack, u8* workspace, size_t workspace_bytes,
+                                  u8* out, size_t out_bytes, const OutsideEncoder& outside) {
+  const Encoding& encoding = *stack.encoding;
+  const size_t chunk_bytes = encoding.layout.chunk_bytes();
+  SparseBand band(workspace + chunk_bytes, workspace_bytes - chunk_bytes,
+                  encoding.layout.item_bytes);
+  std::vector<CopyAxis> across = ChunkSource(stack, 0).axes;
+  CopyAxis down = across[stack.axis];
+  down.length = stack.axes[stack.axis].length;
+  across.erase(across.begin() + stack.axis);
+  if (!band.collect(stack.values, down, encoding.chunk_shape[stack.axis], across)) return {};
+
+  u8* const chunk = workspace;
+  std::memset(chunk, 0, chunk_bytes);
+  Output output = {chunk, out, outside};
+  for (size_t number = 0; number < stack.count(); number++) {
+    if (output.size() + encoding.capacity + encoding.framing.room() > out_bytes) break;
+    band.fill(number, chunk);
+    output.add(stack, 0, number, chunk, ChunkSource(stack, number).filled);
+    band.clear(number, chunk);
+  }
+  return output.ends;
 }
 
 }  // namespace gpuarr

@@ -56,4 +56,10 @@ using OutsideEncoder = std::function<size_t(const OutsideJob&)>;
 std::vector<size_t> encode_batch(const std::vector<Stack>& stacks, u8* scratch, u8* out,
                                  const OutsideEncoder& outside);
 
+// The same bytes for a stack that is mostly zeros and unbroken along its axis, whose items a
+// SparseBand takes. `workspace` holds a chunk and the band. It stops early where `out` is too
+// small, and encodes nothing where the workspace is.
+std::vector<size_t> encode_sparse(const Stack& stack, u8* workspace, size_t workspace_bytes,
+                                  u8* out, size_t out_bytes, const OutsideEncoder& outside);
+
 }  // namespace gpuarr

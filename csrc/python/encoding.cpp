@@ -3,6 +3,7 @@
 
 #include "../cpu/batch_encoder.h"
 #include "../cpu/chunk_encoder.h"
+#include "../cpu/sparse_band.h"
 #include "support.h"
 
 namespace gpuarr {
@@ -86,6 +87,21 @@ Stack checked_stack(const nb::tuple& fields, const Bytes& values) {
   return stack;
 }
 
+OutsideEncoder calling(nb::handle encode_outside, const Stack* stacks,
+                       const ReleasedGil& released) {
+  return [=, &released](const OutsideJob& job) {
+    const size_t capacity = stacks[job.stack].encoding->capacity;
+    const size_t size = released.with_gil([&] {
+      return call_back<size_t>(encode_outside, job.stack, job.index,
+                               job.choice ? nb::cast(*job.choice, nb::rv_policy::copy) : nb::none(),
+                               view_of(job.data, job.size, PyBUF_READ),
+                               view_of(job.out, capacity, PyBUF_WRITE));
+    });
+    require(size <= capacity && (size || job.choice), "an encoded chunk has an impossible size");
+    return size;
+  };
+}
+
 std::vector<size_t> encode_stacks(const std::vector<nb::tuple>& listed, nb::handle spare,
                                   nb::handle target, nb::handle encode_outside) {
   const Bytes scratch(spare, PyBUF_WRITABLE), out(target, PyBUF_WRITABLE);
@@ -100,17 +116,23 @@ std::vector<size_t> encode_stacks(const std::vector<nb::tuple>& listed, nb::hand
   }
   require(needed <= out.size(), "the output buffer is too small");
   const ReleasedGil released;
-  return encode_batch(stacks, scratch.data(), out.data(), [&](const OutsideJob& job) {
-    const size_t capacity = stacks[job.stack].encoding->capacity;
-    const size_t size = released.with_gil([&] {
-      return call_back<size_t>(encode_outside, job.stack, job.index,
-                               job.choice ? nb::cast(*job.choice, nb::rv_policy::copy) : nb::none(),
-                               view_of(job.data, job.size, PyBUF_READ),
-                               view_of(job.out, capacity, PyBUF_WRITE));
-    });
-    require(size <= capacity && (size || job.choice), "an encoded chunk has an impossible size");
-    return size;
-  });
+  return encode_batch(stacks, scratch.data(), out.data(),
+                      calling(encode_outside, stacks.data(), released));
+}
+
+std::vector<size_t> encode_sparse_stack(const nb::tuple& fields, nb::handle spare,
+                                        nb::handle target, nb::handle encode_outside) {
+  const Bytes workspace(spare, PyBUF_WRITABLE), out(target, PyBUF_WRITABLE);
+  const Bytes values(fields[5], PyBUF_STRIDES);
+  const Stack stack = checked_stack(fields, values);
+  const ChunkLayout& layout = stack.encoding->layout;
+  require(SparseBand::takes(layout.item_bytes) &&
+              stack.axes[stack.axis].source_stride == layout.item_bytes,
+          "the values do not suit a sparse band");
+  require(layout.chunk_bytes() <= workspace.size(), "the workspace is too small");
+  const ReleasedGil released;
+  return encode_sparse(stack, workspace.data(), workspace.size(), out.data(), out.size(),
+                       calling(encode_outside, &stack, released));
 }
 
 }  // namespace
@@ -127,6 +149,7 @@ void bind_encoding(nb::module_& m) {
       .def("wrap", &wrap_chunks);
   nb::class_<Encoding>(m, "Encoding").def("__init__", &make_encoding);
   m.def("encode_batch", &encode_stacks);
+  m.def("encode_sparse", &encode_sparse_stack);
   m.def("choose", [](const ChunkLayout& layout, nb::handle source) {
     const Bytes data(source);
     const ReleasedGil released;

@@ -11,7 +11,7 @@ from gpuarr.devices.transfer import STAGING_BYTES
 from gpuarr.engines.cpu import encoder
 from gpuarr.formats.writing import ChunkSink
 from gpuarr.layout.grid import Stack
-from gpuarr.pipeline import engine_choice, gpu_write
+from gpuarr.pipeline import engine_choice, gpu_write, sparse_bands
 from gpuarr.pipeline.call import MOST_PIECES_IN_JOB, Call
 from gpuarr.pipeline.fetching import Fetch
 from gpuarr.pipeline.parts import Write, batched
@@ -35,14 +35,27 @@ def write_all(writes: Iterable[Write], sink: ChunkSink, call: Call) -> None:
                 device = None
             by_engine.setdefault(device, []).append(write)
 
-    streams = []
+    streams, left = [], list[Write]()
     for device, share in by_engine.items():
         on_gpu = None if device is None else gpu_write.jobs(share, device, sink, call)
-        streams.append(on_gpu or _jobs(share, sink, call))
+        streams.append(on_gpu or _jobs(share, sink, call, left))
     call.run(itertools.chain(*streams))
+    if left:
+        call.run(_dense_jobs(left, sink, call))
 
 
-def _jobs(writes: list[Write], sink: ChunkSink, call: Call) -> Iterator[Job]:
+def _jobs(writes: list[Write], sink: ChunkSink, call: Call, left: list[Write]) -> Iterator[Job]:
+    dense = []
+    for write in writes:
+        if plan := sparse_bands.plan(write, call):
+            for stack, _ in write.stacks(*plan):
+                yield sparse_bands.Encode(write, stack, sink, call, left)
+        else:
+            dense.append(write)
+    yield from _dense_jobs(dense, sink, call)
+
+
+def _dense_jobs(writes: list[Write], sink: ChunkSink, call: Call) -> Iterator[Job]:
     in_place = all(type(write.source) is HostArray for write in writes)
     limit = call.job_bytes(sum(nbytes_of(write.source) for write in writes), 1 if in_place else 2)
     parts = (part for write in writes for part in _parts(write, limit))
@@ -72,8 +85,7 @@ class _Encode(Job):
             self._framings.append(framing := sink.framing(spec))
             self._out_bytes += len(stack.indices) * (encoder.capacity(spec) + framing.room)
             self._scratch_bytes = max(self._scratch_bytes, spec.grid.chunk_bytes)
-            if spec.compression.level is not None:  # a stock codec returns a copy of its output
-                working = max(working, 4 * spec.grid.chunk_bytes)
+            working = max(working, encoder.working_bytes(spec))
             if isinstance(values, LazyArray):
                 working = max(working, values.working_bytes)
             if is_band or type(values) is not HostArray:

@@ -29,13 +29,26 @@ def capacity(spec: ArraySpec) -> int:
     return deflate.capacity(spec) if spec.encoding == "deflate" else spec.layout.capacity
 
 
+def working_bytes(spec: ArraySpec) -> int:
+    """A stock codec returns a copy of its output."""
+    return 0 if spec.compression.level is None else 4 * spec.grid.chunk_bytes
+
+
 def encode(orders: Sequence[Order], scratch: np.ndarray, out: np.ndarray) -> list[int]:
     """Write framed chunks to `out`, and return where each ends. `scratch` holds any one chunk."""
-    stacks = [
-        (_encoding(spec, framing), spec.salt, indices.start, indices.step, axis, values)
-        for spec, framing, (axis, indices, _), values in orders
-    ]
+    stacks = list(map(_native_stack, orders))
     return _native.encode_batch(stacks, scratch, out, partial(_encode_outside, orders))
+
+
+def encode_sparse(order: Order, workspace: np.ndarray, out: np.ndarray) -> list[int]:
+    """The same for a stack that is mostly zeros. It stops where either buffer is too small."""
+    outside = partial(_encode_outside, [order])
+    return _native.encode_sparse(_native_stack(order), workspace, out, outside)
+
+
+def _native_stack(order: Order) -> tuple[_native.Encoding, int, int, int, int, np.ndarray]:
+    spec, framing, (axis, indices, _), values = order
+    return _encoding(spec, framing), spec.salt, indices.start, indices.step, axis, values
 
 
 @shared

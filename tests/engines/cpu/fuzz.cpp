@@ -11,6 +11,7 @@
 #include "../../../csrc/cpu/choice.h"
 #include "../../../csrc/cpu/chunk_encoder.h"
 #include "../../../csrc/cpu/kernels.h"
+#include "../../../csrc/cpu/sparse_band.h"
 #include "../../../csrc/cpu/strided_copy.h"
 
 using namespace gpuarr;
@@ -121,6 +122,20 @@ void check_transpose() {
   for (u32 at = 0; at < target.size(); at++) {
     const u32 row = at / item / columns, column = at / item % columns;
     require(target[at] == source[(column * rows + row) * item + at % item], "the transpose");
+  }
+
+  const u32 extent = 1 + below(rows), row_bytes = item * columns;
+  Bytes workspace(below(2) ? 1 << 20 : below(1 << 16)), chunk(extent * row_bytes);
+  SparseBand band(workspace.data(), workspace.size(), item);
+  if (!SparseBand::takes(item) ||
+      !band.collect(source.data(), {rows, item, row_bytes}, extent, {{columns, item * rows, item}}))
+    return;
+  for (u32 row = 0; row < rows; row += extent) {
+    band.fill(row / extent, chunk.data());
+    require(!std::memcmp(chunk.data(), &target[row * row_bytes],
+                         smaller(extent, rows - row) * row_bytes),
+            "the sparse band");
+    band.clear(row / extent, chunk.data());
   }
 }
 
