@@ -233,7 +233,7 @@ def spec_from_json(entry: dict[str, Any], path: str) -> ArraySpec:
     return spec
 
 
-def _check_name(name: Any, what: str) -> None:
+def _check_name(name: Any, what: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a string, not {name!r}")
     try:
@@ -244,13 +244,13 @@ def _check_name(name: Any, what: str) -> None:
         raise ValueError(f"{what} needs 1 to {MAX_NAME_BYTES} bytes and no NUL, not {name!r:.80}")
     if name.startswith(RESERVED_PREFIX):
         raise ValueError(f"{what} cannot start with {RESERVED_PREFIX!r}: rename {name!r}")
+    return name
 
 
 def check_array_names(names: Iterable[Any]) -> None:
     """A slash in a name makes an HDF5 group, so names must also be distinct as paths."""
-    names = set(names)
+    names = {_check_name(name, "an array's name") for name in names}
     for name in names:
-        _check_name(name, "an array's name")
         parts = name.split("/")
         if "" in parts or "." in parts:
             raise ValueError(f"{name!r} has an empty or '.' part between its slashes: rename it")

@@ -258,6 +258,8 @@ def test_a_refused_assignment_writes_nothing(path):
             array[:] = values
         with pytest.raises(ValueError, match=r"\(3,\) cannot fill"):
             array[0] = [1, 2, 3]
+        with pytest.raises(TypeError, match="name must be a string, not slice"):
+            file[:] = values
         assert array[:].all()
 
 
