@@ -126,8 +126,9 @@ std::vector<size_t> encode_sparse_stack(const nb::tuple& fields, nb::handle spar
   const Bytes values(fields[5], PyBUF_STRIDES);
   const Stack stack = checked_stack(fields, values);
   const ChunkLayout& layout = stack.encoding->layout;
+  const CopyAxis& down = stack.axes[stack.axis];  // NumPy gives a length of one any stride
   require(SparseBand::takes(layout.item_bytes) &&
-              stack.axes[stack.axis].source_stride == layout.item_bytes,
+              (down.length == 1 || down.source_stride == layout.item_bytes),
           "the values do not suit a sparse band");
   require(layout.chunk_bytes() <= workspace.size(), "the workspace is too small");
   const ReleasedGil released;

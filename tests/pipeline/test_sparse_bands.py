@@ -116,3 +116,10 @@ def test_dense_values_are_gathered_in_full(tmp_path, counts, small):
     gpuarr.save(x := scattered((150, 3000), "f4", density=0.2), tmp_path / "a.h5", chunks=4)
     assert not counts
     assert_holds(tmp_path / "a.h5", x)
+
+
+def test_overlapping_windows_whose_last_band_is_one_row(tmp_path, counts):
+    x = np.lib.stride_tricks.sliding_window_view(scattered((4097 + 1023,), "f4"), 1024)
+    gpuarr.save(x, tmp_path / "a.h5", chunks=4096, threads=2)
+    assert counts
+    assert_holds(tmp_path / "a.h5", x)
