@@ -38,6 +38,7 @@ def tiny_jobs(monkeypatch):
     """One chunk to a job, so that a small array goes through the threads like a huge one."""
     monkeypatch.setattr(call, "_JOB_BYTES", 1)
     monkeypatch.setattr(call, "_LEAST_JOB_BYTES", 1)
+    monkeypatch.setattr("gpuarr.formats.hdf5.structures.headers._LEAST_DIRECT_BYTES", 0)
 
 
 @pytest.fixture

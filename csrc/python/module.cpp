@@ -8,6 +8,7 @@
 #include "../cpu/chunk_encoder.h"
 #include "../cpu/chunk_reader.h"
 #include "../cpu/kernels.h"
+#include "../cpu/lookup3.h"
 #include "../cpu/padding.h"
 #include "../cpu/strided_copy.h"
 #include "support.h"
@@ -135,6 +136,7 @@ NB_MODULE(_native, m) {
   });
   m.def("crc32c", [](nb::handle data) { return checksum(kernels().crc32c, data); });
   m.def("fletcher32", [](nb::handle data) { return checksum(kernels().fletcher32, data); });
+  m.def("lookup3", [](nb::handle data) { return checksum(lookup3, data); });
   m.def("unshuffle", &unshuffle);
   m.def("copy", &copy);
   m.def("position_key",

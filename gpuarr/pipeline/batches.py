@@ -12,7 +12,7 @@ from gpuarr import process
 from gpuarr.devices import host, sparse_matrices
 from gpuarr.devices.feed import Feed, Parcel
 from gpuarr.devices.placement import Placement
-from gpuarr.formats.arrays import StoredArray
+from gpuarr.formats.arrays import StoredArray, fetching_ahead
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
 from gpuarr.layout.dtypes import bits_dtype
@@ -54,8 +54,9 @@ def dense_batches(
         return finish
 
     slabs = (partial(begin, first) for first in range(0, length, height))
-    for slab in _stream(slabs, height * row_bytes, placement, _threads(array, threads)):
-        yield from _cut(slab.pop("rows"), rows or height)
+    with fetching_ahead([(array, everything((length, *array.shape[1:])))]):
+        for slab in _stream(slabs, height * row_bytes, placement, _threads(array, threads)):
+            yield from _cut(slab.pop("rows"), rows or height)
 
 
 def sparse_batches(

@@ -13,14 +13,14 @@ import numpy as np
 
 from gpuarr.devices import cuda, intake, sparse_matrices
 from gpuarr.devices.placement import Placement
-from gpuarr.formats.arrays import StoredArray
+from gpuarr.formats.arrays import StoredArray, fetching_ahead
 from gpuarr.formats.own_arrays import CheckedArray
 from gpuarr.formats.sparse_spec import SparseSpec
 from gpuarr.kinds.sparse import Lines, StoredSparse
 from gpuarr.layout.dtypes import as_complex, bits_dtype, is_extension
 from gpuarr.layout.grid import CHUNK_BYTES, Box, box_shape
 from gpuarr.layout.indexing import whole
-from gpuarr.layout.selection import from_box
+from gpuarr.layout.selection import everything, from_box
 from gpuarr.pipeline import batches, nonzeros, sparse
 from gpuarr.pipeline.call import Call, Settings
 from gpuarr.pipeline.results import read_new
@@ -44,7 +44,7 @@ def multiply(array: StoredArray, rows: int, x: Any, on_left: bool, settings: Set
         shapes = (tuple(x.shape), shape)[:: 1 if on_left else -1]
         raise ValueError(f"cannot multiply the shapes {shapes[0]} and {shapes[1]}")
     if isinstance(x, np.ndarray):
-        with Call(settings) as call:
+        with Call(settings) as call, fetching_ahead([(array, everything(shape))]):
             product = _HostProduct(array, rows, x.T if on_left else x, on_left, call)
             call.run(product.jobs())
         result = product.total.astype(product.dtype, copy=False)

@@ -1,6 +1,7 @@
 """Saving a mostly zero array from Fortran order or a transpose, in bands of its non-zeros alone."""
 
 import random
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from gpuarr.pipeline.scheduler import Job
 
 _LEAST_BYTES = 4 * CHUNK_BYTES
 _BAND_BYTES = 12 << 20  # for the non-zeros, each with 4 bytes for its place
-_OUT_BYTES = 6 << 20
+_LEAST_BAND_BYTES = 2 << 20
+_OUT_SHARE = 0.5  # of a band's bytes
 _LEAST_BYTES_FOR_EACH = 128  # with more non-zeros, gathering in full is as fast
 _SAMPLES = 64  # runs of the least length
 _LEAST_RUN = 64  # items
@@ -22,8 +24,14 @@ _ENOUGH_RUN_BYTES = 4096
 _LEAST_JOB_CHUNKS = 16  # each job clears one
 
 
-def plan(write: Write, call: Call) -> tuple[int, int] | None:
-    """The axis and the height of its stacks, if the array suits. A sample decides."""
+class Plan(NamedTuple):
+    axis: int
+    height: int  # of a stack
+    band_bytes: int
+
+
+def plan(write: Write, call: Call) -> Plan | None:
+    """None unless the array suits. A sample decides."""
     source, spec = write.source, write.spec
     if type(source) is not HostArray or (bits := source.bits).nbytes < _LEAST_BYTES:
         return None
@@ -51,7 +59,8 @@ def plan(write: Write, call: Call) -> tuple[int, int] | None:
     stacks = divide_up(count, most)
     if grid.count == count:  # an equal share for each thread
         stacks = divide_up(stacks, call.workers) * call.workers
-    return axis, max(least, divide_up(count, stacks))
+    height = max(least, divide_up(count, stacks))
+    return Plan(axis, height, min(_BAND_BYTES, _LEAST_BAND_BYTES + int(4 * listed_bytes * height)))
 
 
 def _density(bits: np.ndarray, axis: int) -> float:
@@ -68,14 +77,20 @@ class Encode(Job):
     threaded = True
 
     def __init__(
-        self, write: Write, stack: Stack, sink: ChunkSink, call: Call, left: list[Write]
+        self,
+        write: Write,
+        stack: Stack,
+        band_bytes: int,
+        sink: ChunkSink,
+        call: Call,
+        left: list[Write],
     ) -> None:
         self._write, self._sink, self._call, self._left = write, sink, call, left
         assert isinstance(write.source, HostArray)
         self._source, spec = write.source[stack.box], write.spec
         self._order = encoder.Order(spec, framing := sink.framing(spec), stack, self._source.bits)
-        self._workspace_bytes = spec.grid.chunk_bytes + _BAND_BYTES
-        self._out_bytes = encoder.capacity(spec) + framing.room + _OUT_BYTES
+        self._workspace_bytes = spec.grid.chunk_bytes + band_bytes
+        self._out_bytes = encoder.capacity(spec) + framing.room + int(band_bytes * _OUT_SHARE)
         self.nbytes = self._workspace_bytes + self._out_bytes + encoder.working_bytes(spec)
 
     def run(self) -> None:

@@ -48,8 +48,8 @@ def _jobs(writes: list[Write], sink: ChunkSink, call: Call, left: list[Write]) -
     dense = []
     for write in writes:
         if plan := sparse_bands.plan(write, call):
-            for stack, _ in write.stacks(*plan):
-                yield sparse_bands.Encode(write, stack, sink, call, left)
+            for stack, _ in write.stacks(plan.axis, plan.height):
+                yield sparse_bands.Encode(write, stack, plan.band_bytes, sink, call, left)
         else:
             dense.append(write)
     yield from _dense_jobs(dense, sink, call)

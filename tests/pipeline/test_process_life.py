@@ -92,6 +92,8 @@ def test_a_signal_handler_may_save_while_hdf5_is_at_work(tmp_path, tiny_jobs, ca
     try:
         gpuarr.save({"a": values, "b": values}, tmp_path / "a.h5", chunks=10, threads=3)
         assert_same(gpuarr.load(tmp_path / "a.h5", "cpu")["b"], values)
+        with gpuarr.Writer(tmp_path / "b.h5", chunks=10, threads=3) as writer:
+            writer.append(values)
     finally:
         sys.setprofile(None)
         signal.signal(signal.SIGUSR1, earlier)

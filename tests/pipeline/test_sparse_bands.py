@@ -73,12 +73,12 @@ def test_any_permutation_view_and_chunking(tmp_path, counts, small, seed):
 
 @pytest.mark.parametrize("suffix", [".h5", ".b2nd"])
 @pytest.mark.parametrize("chunks", [2, (3, 1100)])
-@pytest.mark.parametrize("scarce", ["_BAND_BYTES", "_OUT_BYTES"])
+@pytest.mark.parametrize("scarce", ["_BAND_BYTES", "_OUT_SHARE"])
 def test_dense_rows_that_the_sample_missed_are_saved_after_all(
     tmp_path, monkeypatch, counts, small, scarce, chunks, suffix
 ):
     monkeypatch.setattr(sparse_bands, "_density", lambda *_: 0.0)
-    monkeypatch.setattr(sparse_bands, scarce, 200_000 if scarce == "_BAND_BYTES" else 20_000)
+    monkeypatch.setattr(sparse_bands, scarce, 200_000 if scarce == "_BAND_BYTES" else 0.01)
     monkeypatch.setattr("gpuarr.pipeline.call._LEAST_JOB_BYTES", 1)  # no larger buffer will do
     x, steps = scattered((150, 3000), "f4"), []
     x[80:130, :2100] = np.random.default_rng(0).random((50, 2100))

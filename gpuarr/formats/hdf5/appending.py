@@ -15,13 +15,13 @@ from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.frames import hdf5_framing
 from gpuarr.formats.hdf5 import journal, reading
 from gpuarr.formats.hdf5.attributes import manifest_text, mirror_attrs, with_edits, write_text
+from gpuarr.formats.hdf5.blueprint import create_dataset, write_chunks
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.derived import is_as_created, own_manifest
 from gpuarr.formats.hdf5.editions import mask_for
 from gpuarr.formats.hdf5.last_chunks import hold_in_memory
 from gpuarr.formats.hdf5.snapshot import Snapshot
 from gpuarr.formats.hdf5.superblock import SIGNATURE, SUPERBLOCK_BYTES, declared_size
-from gpuarr.formats.hdf5.writing import Blueprint, write_chunks
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, check_attrs
 from gpuarr.formats.writing import cannot_continue
 from gpuarr.storage.held import HeldFile
@@ -106,7 +106,7 @@ class Hdf5Appender:
                 self._datasets[spec.name] = h5d.open(self._hdf5.id, spec.name.encode())
             self._datasets[spec.name].set_extent(spec.shape)
         else:
-            self._datasets[spec.name] = Blueprint(spec).create(self._hdf5.id, spec.name)
+            self._datasets[spec.name] = create_dataset(self._hdf5.id, spec)
             self._created.add(spec.name)
 
     def write(

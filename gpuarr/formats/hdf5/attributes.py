@@ -25,22 +25,13 @@ COMPLAINTS = (OSError, LookupError, ValueError, RuntimeError, TypeError, Overflo
 DTYPE_ATTRIBUTE = "__gpuarr_dtype__"
 
 
-class Text:
-    """A fixed-length string: variable-length ones live in a heap that has no checksum."""
-
-    def __init__(self, name: str, text: bytes) -> None:
-        self._name, self._value = name.encode(), np.array(text or b"\0")
-        self._kind, self._space = h5t.C_S1.copy(), h5s.create(h5s.SCALAR)
-        self._kind.set_size(self._value.itemsize)
-        self._kind.set_strpad(h5t.STR_NULLPAD)
-        self._kind.set_cset(h5t.CSET_UTF8)
-
-    def attach(self, owner: Any) -> None:
-        h5a.create(owner, self._name, self._kind, self._space).write(self._value, self._kind)
-
-
 def write_text(owner: Any, name: str, text: bytes) -> None:
-    Text(name, text).attach(owner)
+    """As a fixed-length string: variable-length ones live in a heap that has no checksum."""
+    value, kind = np.array(text or b"\0"), h5t.C_S1.copy()
+    kind.set_size(value.itemsize)
+    kind.set_strpad(h5t.STR_NULLPAD)
+    kind.set_cset(h5t.CSET_UTF8)
+    h5a.create(owner, name.encode(), kind, h5s.create(h5s.SCALAR)).write(value, kind)
 
 
 def mirror_attrs(file: h5py.File, attrs: dict[str, Any]) -> None:

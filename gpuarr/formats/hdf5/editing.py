@@ -13,10 +13,10 @@ from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.hdf5 import editions, reading
 from gpuarr.formats.hdf5.appending import Hdf5Appender
 from gpuarr.formats.hdf5.attributes import mark_sparse
+from gpuarr.formats.hdf5.blueprint import create_dataset
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.free_space import keep_free_space
 from gpuarr.formats.hdf5.last_chunks import hold_one
-from gpuarr.formats.hdf5.writing import Blueprint
 from gpuarr.formats.manifest import LONE_NAME, Manifest
 from gpuarr.formats.own_arrays import open_scalar, scalar_checksum
 from gpuarr.storage.held import HeldFile
@@ -66,7 +66,7 @@ class Hdf5Editor(Hdf5Appender):
 
     def add(self, more: Manifest) -> None:
         for spec in more.arrays:
-            self._datasets[spec.name] = Blueprint(spec).create(self._hdf5.id, spec.name)
+            self._datasets[spec.name] = create_dataset(self._hdf5.id, spec)
             self.specs[spec.name] = spec
             self._new.add(spec.name)
         for name, sparse in more.sparse.items():

@@ -6,10 +6,10 @@ extension, which is added here as the HDF5 file format specification (version 3)
 
 import struct
 
+from gpuarr.formats.hdf5.structures.headers import sealed
 from gpuarr.formats.hdf5.superblock import SUPERBLOCK_BYTES, has_extension
 from gpuarr.storage.source import Storage
 
-_WORD = 0xFFFFFFFF
 _FILE_SPACE_INFO, _MARK_IF_UNKNOWN_AND_NEVER_SHARED = 0x17, 0x14
 _MANAGERS = 12
 # Its version, strategy, whether to persist, threshold, page size, page margin and the file's end.
@@ -29,30 +29,6 @@ def keep_free_space(storage: Storage) -> None:
     if not has_extension(superblock):
         end = start + len(_HEADER) + _MESSAGE_BYTES + 4
         settings = _SETTINGS.pack(1, 0, True, 1, 4096, 0, end)
-        storage.write_at(start, _sealed(_HEADER + settings + b"\xff" * 8 * _MANAGERS))
+        storage.write_at(start, sealed(_HEADER + settings + b"\xff" * 8 * _MANAGERS))
         addresses = struct.pack("<QQ", start, end)
-        storage.write_at(0, _sealed(superblock[:20] + addresses + superblock[36:44]))
-
-
-def _sealed(data: bytes) -> bytes:
-    return data + _lookup3(data).to_bytes(4, "little")
-
-
-def _lookup3(data: bytes) -> int:
-    """Bob Jenkins's hash, with which HDF5 checks its structures."""
-
-    def rotated(word: int, bits: int) -> int:
-        return (word << bits | word >> (32 - bits)) & _WORD
-
-    state = [0xDEADBEEF + len(data) & _WORD] * 3
-    groups = list(struct.iter_unpack("<3I", data + bytes(-len(data) % 12)))
-    for number, group in enumerate(groups, 1):
-        state = [word + more & _WORD for word, more in zip(state, group, strict=True)]
-        for step, bits in enumerate((4, 6, 8, 16, 19, 4) if number < len(groups) else ()):
-            a, b, c = step % 3, (step + 1) % 3, (step + 2) % 3
-            state[a] = (state[a] - state[c] & _WORD) ^ rotated(state[c], bits)
-            state[c] = state[c] + state[b] & _WORD
-    for step, bits in enumerate((14, 11, 25, 16, 4, 14, 24)):
-        a, b = (step + 2) % 3, (step + 1) % 3
-        state[a] = (state[a] ^ state[b]) - rotated(state[b], bits) & _WORD
-    return state[2]
+        storage.write_at(0, sealed(superblock[:20] + addresses + superblock[36:44]))

@@ -1,142 +1,71 @@
-"""Writing gpuarr's HDF5 files."""
+"""Writing a new HDF5 file: the chunks as they come, and then the structures that list them."""
 
+import operator
 from collections.abc import Sequence
-from typing import Any
 
-import h5py
-import hdf5plugin
 import numpy as np
-from h5py import h5d, h5p, h5s, h5t
 
 from gpuarr import interrupts
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats import frames
 from gpuarr.formats.hdf5 import footer
-from gpuarr.formats.hdf5.attributes import (
-    DTYPE_ATTRIBUTE,
-    Text,
-    mark_sparse,
-    mirror_attrs,
-    write_text,
-)
+from gpuarr.formats.hdf5.attributes import mark_sparse, mirror_attrs, write_text
+from gpuarr.formats.hdf5.blueprint import name_dtype
 from gpuarr.formats.hdf5.bridge import Bridge
-from gpuarr.formats.hdf5.datatypes import hdf5_type
+from gpuarr.formats.hdf5.structures.datasets import lacks_dtype_attribute, write_dataset
+from gpuarr.formats.hdf5.structures.groups import write_groups
+from gpuarr.formats.hdf5.structures.headers import Output
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest
 from gpuarr.formats.own_arrays import scalar_checksum
 from gpuarr.storage.source import Storage
 
 
 class Hdf5Builder:
-    """A `Builder`. Each dataset is created as its first chunks arrive."""
+    """A `Builder`."""
 
     framing = staticmethod(frames.hdf5_framing)
 
     def __init__(self, storage: Storage, manifest: Manifest) -> None:
-        self._storage, self._bridge, self._manifest = storage, Bridge(storage), manifest
-        self._indexed = footer.is_worth_having(manifest)
-        self._file = self._bridge.open("w")
-        self._root = self._file.id
-        self._blueprints: dict[int, Blueprint] = {}
-        self._places: dict[str, list[int]] = {}  # as the index lists them
+        self._storage, self._manifest, self._out = storage, manifest, Output(storage)
+        # The offset and the size of each chunk in turn.
+        self._places = {spec.name: [0, 0] * spec.grid.count for spec in manifest.arrays}
         self._checksums: dict[str, int] = {}
-        self._spec: ArraySpec | None = None  # of the one dataset that is open
 
     def write(
         self, spec: ArraySpec, indices: range, data: memoryview, edges: Sequence[int]
     ) -> None:
-        if spec is not self._spec:
-            self._turn_to(spec)
+        shift = self._out.write(stored := data[edges[0] : edges[-1]]) - edges[0]
+        places, start, stop = self._places[spec.name], 2 * indices[0], 2 * indices[-1] + 2
+        places[start : stop : 2 * indices.step] = map(shift.__add__, edges[:-1])
+        places[start + 1 : stop : 2 * indices.step] = map(operator.sub, edges[1:], edges)
         if spec.encoding == "scalar":
-            value = np.frombuffer(data[edges[0] : edges[1]], np.uint8)
-            self._dataset.write(h5s.ALL, h5s.ALL, value, self._dataset.get_type())
-            self._checksums[spec.name] = scalar_checksum(spec, value)
-        else:
-            write_chunks(self._dataset, spec, indices, data, edges)
-        self._bridge.check()
+            self._checksums[spec.name] = scalar_checksum(spec, np.frombuffer(stored, np.uint8))
 
     def finish(self) -> None:
-        for spec in self._manifest.arrays:
-            if spec.name not in self._places:
-                interrupts.check()
-                self._turn_to(spec)
-        self._note_places()
-        manifest = self._manifest.with_checksums(self._checksums)
-        write_text(self._root, MANIFEST_NAME, manifest.encode())
-        mirror_attrs(self._file, manifest.attrs)
-        for name, sparse in manifest.sparse.items():
-            mark_sparse(self._file[name], sparse)
-        self._file.close()
-        self._bridge.check()
-        if self._indexed:
+        manifest, datasets = self._manifest.with_checksums(self._checksums), {}
+        for spec in manifest.arrays:
+            interrupts.check()
+            datasets[spec.name] = write_dataset(self._out, spec, self._places[spec.name])
+        self._out.finish(write_groups(self._out, datasets))
+        self._write_attributes(manifest)
+        if footer.is_worth_having(manifest):
             footer.write_index(self._storage, manifest, self._places)
 
     def close(self) -> None:
-        self._bridge.abandon()
+        """It holds nothing open."""
 
-    def _turn_to(self, spec: ArraySpec) -> None:
-        self._note_places()
-        if spec.name in self._places:
-            self._dataset = h5d.open(self._root, spec.name.encode())
-        else:
-            if (family := id(spec.derived)) not in self._blueprints:
-                self._blueprints[family] = Blueprint(spec)
-            self._dataset = self._blueprints[family].create(self._root, spec.name)
-            self._places[spec.name] = []
-        self._spec = spec
-
-    def _note_places(self) -> None:
-        if (spec := self._spec) is None or not self._indexed:
-            return
-        found: list[Any] = []
-        if spec.encoding == "scalar":
-            self._places[spec.name] = [self._dataset.get_offset(), spec.dtype.itemsize]
-        elif spec.grid.count:
-            self._dataset.chunk_iter(found.append)
-            found.sort()  # by their origins, and so by their indices
-            self._places[spec.name] = [number for chunk in found for number in chunk[2:]]
-
-
-def write_chunks(
-    dataset: h5d.DatasetID,
-    spec: ArraySpec,
-    indices: range,
-    data: memoryview,
-    edges: Sequence[int],
-    mask: int = 0,
-) -> None:
-    origin = spec.grid.origin
-    for index, start, end in zip(indices, edges, edges[1:], strict=False):
-        dataset.write_direct_chunk(origin(index), data[start:end], mask)
-
-
-class Blueprint:
-    """What HDF5 needs to create the datasets of one spec and its copies."""
-
-    def __init__(self, spec: ArraySpec) -> None:
-        self._options = options = h5p.create(h5p.DATASET_CREATE)
-        options.set_obj_track_times(False)
-        self._space = h5s.create(h5s.SCALAR)
-        if spec.shape:
-            self._space = h5s.create_simple(spec.shape, (h5s.UNLIMITED, *spec.shape[1:]))
-            options.set_chunk(spec.chunks)
-            if spec.encoding == "deflate":
-                options.set_shuffle()
-                options.set_deflate(spec.compression.level)
-            else:
-                # The filter fills in its revision, the sizes and the chunk shape.
-                codec = frames.CODEC_IDS[spec.compression.codec]
-                values = (0, spec.layout.block_bytes, 0, 0, frames.stock_level(spec), 1, codec)
-                options.set_filter(hdf5plugin.BLOSC2_ID, h5py.h5z.FLAG_OPTIONAL, values)
-            options.set_fletcher32()
-        self._link = h5p.create(h5p.LINK_CREATE)
-        self._link.set_create_intermediate_group(True)
-        self._link.set_char_encoding(h5t.CSET_UTF8)
-        self._type = hdf5_type(spec.dtype)
-        self._dtype_name = Text(DTYPE_ATTRIBUTE, str(spec.dtype).encode())
-
-    def create(self, root: Any, name: str) -> h5d.DatasetID:
-        dataset = h5d.create(
-            root, name.encode(), self._type, self._space, self._options, self._link
-        )
-        self._dtype_name.attach(dataset)
-        return dataset
+    def _write_attributes(self, manifest: Manifest) -> None:
+        """They are few, and of any size and type, so the library does it."""
+        bridge = Bridge(self._storage)
+        try:
+            file = bridge.open("r+")
+            write_text(file.id, MANIFEST_NAME, manifest.encode())
+            mirror_attrs(file, manifest.attrs)
+            for name, sparse in manifest.sparse.items():
+                mark_sparse(file[name], sparse)
+            for spec in filter(lacks_dtype_attribute, manifest.arrays):
+                name_dtype(file[spec.name].id, spec)
+            file.close()
+            bridge.check()
+        finally:
+            bridge.abandon()
