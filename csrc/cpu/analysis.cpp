@@ -12,7 +12,9 @@ namespace {
 struct SmallCounts {
   static constexpr u32 kLimit = 512;
   CodedCount literals[kLimit] = {}, repeats[kLimit] = {};
+  u16 log2_costs[kLimit] = {};
   SmallCounts() {
+    for (u32 count = 1; count < kLimit; count++) log2_costs[count] = u16(log2_cost(count));
     for (u32 count = 0; count < kLimit; count++) literals[count] = code_literals(count);
     for (u32 count = 3; count < kLimit; count++) repeats[count] = code_repeats(count);
   }
@@ -84,8 +86,12 @@ void add_likely_symbols(Histogram& sample) {
 
 u64 huffman_cost(const Histogram& counts) {
   const u32 total = std::accumulate(counts.begin(), counts.end(), 0u);
+  const u32 all = total ? log2_cost(total) : 0;
   u64 cost = 0;
-  for (const u32 count : counts) cost += count ? symbol_cost(count, total) : 0;
+  for (const u32 count : counts) {
+    cost += count < SmallCounts::kLimit ? count * larger(all - kSmallCounts.log2_costs[count], kBit)
+                                        : symbol_cost(count, total);
+  }
   return cost;
 }
 

@@ -219,7 +219,8 @@ def _plan_all(
     results: Results,
 ) -> dict[str, Pending]:
     places = {k: place_for(a, placement, in_dict) for k, a in arrays.items() if k not in as_sparse}
-    host.check_fits(sum(arrays[key].raw_bytes for key in places if places[key].gpu is None))
+    if in_dict:  # each is also checked as it is made
+        host.check_fits(sum(arrays[key].raw_bytes for key in places if places[key].gpu is None))
 
     def plan(key: str, array: AnyArray) -> Pending:
         if key in as_sparse:

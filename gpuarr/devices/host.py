@@ -1,11 +1,11 @@
 """Arrays in host memory, and how much of the host this process may use."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from gpuarr.layout.dtypes import bits_dtype
 from gpuarr.layout.grid import Box, Shape, line_extents
 from gpuarr.layout.sizes import format_bytes
 
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUP_ROOT = "/sys/fs/cgroup"
 _SURELY_FITS_BYTES = 64 << 20
 
 
@@ -102,41 +102,44 @@ def _too_large(size: int, reason: str) -> str:
     )
 
 
-def _read_words(path: Path) -> list[str]:
+def _read_words(path: str) -> list[str]:
     try:
-        return path.read_text().split()
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read()).split()
     except OSError:
         return []
 
 
-def _read_table(path: Path) -> dict[str, int]:
-    words = [word.rstrip(":") for word in _read_words(path) if word != "kB"]
-    return {name: int(value) for name, value in zip(words[::2], words[1::2], strict=False)}
+def _read_table(path: str) -> dict[str, str]:
+    words = [word for word in _read_words(path) if word != "kB"]
+    return dict(zip(words[::2], words[1::2], strict=False))
 
 
-def _cgroup_folders(controller: str) -> Iterator[Path]:
+def _cgroup_folders(controller: str) -> Iterator[str]:
     """This process's control groups and their ancestors, in either version of cgroups."""
-    for line in _read_words(Path("/proc/self/cgroup")):
+    for line in _read_words("/proc/self/cgroup"):
         controllers, _, group = line.partition(":")[2].partition(":")
         if group and (not controllers or controller in controllers.split(",")):
-            inner = Path(group.lstrip("/"))
-            yield from (_CGROUP_ROOT / controllers / part for part in (inner, *inner.parents))
+            steps = filter(None, group.split("/"))
+            root = f"{_CGROUP_ROOT}/{controllers}" if controllers else _CGROUP_ROOT
+            yield from itertools.accumulate(steps, os.path.join, initial=root)
 
 
 def available_memory() -> float:
-    system = _read_table(Path("/proc/meminfo"))
-    swap = 1024 * system.get("SwapFree", 0)
-    free = 1024 * system.get("MemAvailable", math.inf)
+    system = _read_table("/proc/meminfo")
+    swap = 1024 * int(system.get("SwapFree:", 0))
+    free = 1024 * float(system.get("MemAvailable:", math.inf))
     for folder in _cgroup_folders("memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
-            limit = _read_words(folder / limit_file)
-            if limit and limit[0] != "max" and (usage := _read_words(folder / usage_file)):
-                stat = _read_table(folder / "memory.stat")
-                cached = sum(stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
-                free = min(free, int(limit[0]) - int(usage[0]) + cached)
+            limit = _read_words(f"{folder}/{limit_file}")
+            usage = limit and limit[0] != "max" and _read_words(f"{folder}/{usage_file}")
+            if usage and (unused := int(limit[0]) - int(usage[0])) < free:
+                stat = _read_table(f"{folder}/memory.stat")
+                cached = (stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+                free = min(free, unused + sum(map(int, cached)))
     return free + swap
 
 
@@ -144,9 +147,9 @@ def available_memory() -> float:
 def _cpu_quota() -> float:
     cores = math.inf
     for folder in _cgroup_folders("cpu"):
-        words = _read_words(folder / "cpu.max") or [
-            *_read_words(folder / "cpu.cfs_quota_us"),
-            *_read_words(folder / "cpu.cfs_period_us"),
+        words = _read_words(f"{folder}/cpu.max") or [
+            *_read_words(f"{folder}/cpu.cfs_quota_us"),
+            *_read_words(f"{folder}/cpu.cfs_period_us"),
         ]
         if len(words) == 2 and words[0].isdigit():
             cores = min(cores, math.ceil(int(words[0]) / int(words[1])))

@@ -15,7 +15,7 @@ from gpuarr import interrupts, process
 from gpuarr.devices.host import available_cores
 from gpuarr.devices.lane import Lane
 from gpuarr.engines.spec import whole_number
-from gpuarr.layout.grid import CHUNK_BYTES
+from gpuarr.layout.grid import CHUNK_BYTES, round_up
 from gpuarr.pipeline.scheduler import Job, run_in_order, window_for
 
 Progress = bool | Callable[[int, int], object] | None
@@ -24,7 +24,7 @@ _BUFFER_BUDGET = 208 << 20
 _MOST_IDLE_BYTES = 24 << 20
 _JOB_BYTES = 4 * CHUNK_BYTES  # a larger job means less Python for each byte
 _LEAST_JOB_BYTES = 1 << 20
-_JOBS_PER_WORKER = 8
+_FEWEST_JOBS, _JOBS_PER_WORKER = 16, 2  # the first job and the last overlap nothing
 _QUIET_SECONDS = 1.0
 
 MOST_PIECES_IN_JOB = 256
@@ -84,12 +84,18 @@ class Call:
         """The seconds after which slow work should say what it is, if ever."""
         return self._meter.quiet_seconds
 
-    def job_bytes(self, total: int, copies: int) -> int:
-        """A power of two, for jobs that each hold this many copies of their bytes in memory."""
+    def job_bytes(self, total: int, copies: int, unit: int | None = None) -> int:
+        """For jobs that each hold this many copies of their bytes in memory.
+
+        They are made of parts of `unit` bytes. Without it, this is a power of two, as is the size
+        of a pinned buffer.
+        """
         if total <= _LEAST_JOB_BYTES:
             return _LEAST_JOB_BYTES
         affordable = max(CHUNK_BYTES, _BUFFER_BUDGET // (window_for(self.workers) * copies or 1))
-        even = max(_LEAST_JOB_BYTES, total // (_JOBS_PER_WORKER * self.workers))
+        even = max(_LEAST_JOB_BYTES, total // max(_FEWEST_JOBS, _JOBS_PER_WORKER * self.workers))
+        if unit is not None:
+            return min(_JOB_BYTES, affordable, round_up(even, unit))
         return 1 << min(_JOB_BYTES, affordable, even).bit_length() - 1
 
     def run(self, jobs: Iterable[Job]) -> None:
@@ -104,9 +110,10 @@ class Call:
     def borrow(self, nbytes: int) -> np.ndarray:
         """At least this many host bytes, on any thread. Fresh pages cost more than the codec."""
         # Newest first, as the likeliest to be in cache. Those of other sizes make way for it.
+        most = nbytes + max(nbytes // 4, _LEAST_JOB_BYTES)
         with self._lending:
             for place in reversed(range(len(self._spare))):
-                if nbytes <= len(self._spare[place]) <= nbytes + max(nbytes // 4, _LEAST_JOB_BYTES):
+                if nbytes <= self._spare[place].size <= most:
                     return self._spare.pop(place)
             while sum(map(len, self._spare)) > _MOST_IDLE_BYTES:
                 del self._spare[0]

@@ -34,13 +34,14 @@ class Write(NamedTuple):
             return
         whole = self.spec.grid
         same_numbering = grid.index_strides == whole.index_strides
-        for _, indices, box in grid.stacks(axis, height):
-            first = indices.start if same_numbering else whole.index_of(grid.origin(indices.start))
-            first, step = first + shift, whole.index_strides[axis]
-            yield (
-                Stack(axis, range(first, first + len(indices) * step, step), box),
-                self.source[box],
-            )
+        for stack in grid.stacks(axis, height):
+            if shift or not same_numbering:
+                first = shift + whole.index_of(grid.origin(stack.indices.start))
+                step = whole.index_strides[axis]
+                stack = Stack(
+                    axis, range(first, first + len(stack.indices) * step, step), stack.box
+                )
+            yield stack, self.source[stack.box]
 
     def progress(self, stack: Stack) -> int:
         return self.counted * math.prod(box_shape(stack.box)) * self.spec.dtype.itemsize

@@ -60,15 +60,13 @@ def _left_by_gpus(reads: Sequence[Read], call: Call) -> list[Read]:
 
 
 def _jobs(reads: list[Read], call: Call) -> Iterator[Job]:
-    total, on_gpu, is_remote = 0, False, False
+    total, on_gpu, is_remote, unit = 0, False, False, CHUNK_BYTES
     for array, selection, target, _ in reads:
-        total += max(
-            nbytes_of(target),
-            _cost(array.grid, selection) * len(selection[0]) // array.grid.chunks[0],
-        )
+        unit = min(unit, cost := _cost(array.grid, selection))
+        total += max(nbytes_of(target), cost * len(selection[0]) // array.grid.chunks[0])
         on_gpu |= target.device is not None
         is_remote |= array.is_remote
-    limit = call.job_bytes(total, on_gpu)
+    limit = call.job_bytes(total, on_gpu, None if on_gpu else max(1, unit))
     if is_remote:  # so that the jobs under way lie close together, within what is fetched
         limit = min(limit, CHUNK_BYTES)
     parts = (part for read in reads for part in _parts(read, limit))

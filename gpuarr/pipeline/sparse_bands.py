@@ -88,7 +88,7 @@ class Encode(Job):
         self._write, self._sink, self._call, self._left = write, sink, call, left
         assert isinstance(write.source, HostArray)
         self._source, spec = write.source[stack.box], write.spec
-        self._order = encoder.Order(spec, framing := sink.framing(spec), stack, self._source.bits)
+        self._order = spec, (framing := sink.framing(spec)), stack, self._source.bits
         self._workspace_bytes = spec.grid.chunk_bytes + band_bytes
         self._out_bytes = encoder.capacity(spec) + framing.room + int(band_bytes * _OUT_SHARE)
         self.nbytes = self._workspace_bytes + self._out_bytes + encoder.working_bytes(spec)

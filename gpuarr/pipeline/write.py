@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from gpuarr import _native
 from gpuarr.devices import cuda
@@ -20,8 +21,15 @@ from gpuarr.pipeline.scheduler import Job
 BAND_BYTES = 44 << 20  # the most that is gathered at once, so that a few bands fit the budget
 _MOST_ARRAYS_IN_JOB = 64
 
-# Whether it is a band: chunks too thin for the source's memory order, and so gathered together.
-_Part = tuple[Write, Stack, Memory, bool]
+
+class _Part(NamedTuple):
+    write: Write
+    stack: Stack
+    values: Memory
+    is_band: bool  # its chunks are too thin for the source's memory order, so gathered together
+    framing: _native.Framing
+    out_bytes: int
+    working_bytes: int
 
 
 def write_all(writes: Iterable[Write], sink: ChunkSink, call: Call) -> None:
@@ -56,22 +64,30 @@ def _jobs(writes: list[Write], sink: ChunkSink, call: Call, left: list[Write]) -
 
 
 def _dense_jobs(writes: list[Write], sink: ChunkSink, call: Call) -> Iterator[Job]:
-    in_place = all(type(write.source) is HostArray for write in writes)
-    limit = call.job_bytes(sum(nbytes_of(write.source) for write in writes), 1 if in_place else 2)
-    parts = (part for write in writes for part in _parts(write, limit))
-    for batch, _ in batched(parts, limit, _MOST_ARRAYS_IN_JOB):
+    total, unit = sum(nbytes_of(write.source) for write in writes), None
+    if on_host := all(type(write.source) is HostArray for write in writes):
+        unit = min((write.spec.grid.chunk_bytes for write in writes), default=None)
+    limit = call.job_bytes(total, 1 if on_host else 2, unit)
+    for batch, _ in batched(_parts(writes, limit, sink), limit, _MOST_ARRAYS_IN_JOB):
         yield _Encode(batch, sink, call)
 
 
-def _parts(write: Write, limit: int) -> Iterator[tuple[_Part, int]]:
-    grid, source = write.grid, write.source
-    axis, needed = grid.stacking(source.grain if grid.count > 1 else None)
-    room = BAND_BYTES if source.device is None else STAGING_BYTES
-    height = min(limit // grid.chunk_bytes, MOST_PIECES_IN_JOB)
-    height = max(1, height - height % needed, min(needed, room // grid.chunk_bytes))
-    is_band = min(needed, height) > 1 and isinstance(source, HostArray)
-    for stack, values in write.stacks(axis, height):
-        yield (write, stack, values, is_band), len(stack.indices) * grid.chunk_bytes
+def _parts(writes: list[Write], limit: int, sink: ChunkSink) -> Iterator[tuple[_Part, int]]:
+    for write in writes:
+        grid, source, spec = write.grid, write.source, write.spec
+        axis, needed = grid.stacking(source.grain if grid.count > 1 else None)
+        room = BAND_BYTES if source.device is None else STAGING_BYTES
+        height = min(limit // grid.chunk_bytes, MOST_PIECES_IN_JOB)
+        height = max(1, height - height % needed, min(needed, room // grid.chunk_bytes))
+        is_band = min(needed, height) > 1 and isinstance(source, HostArray)
+        framing, working = sink.framing(spec), encoder.working_bytes(spec)
+        capacity = encoder.capacity(spec) + framing.room
+        if isinstance(source, LazyArray):
+            working = max(working, source.working_bytes)
+        for stack, values in write.stacks(axis, height):
+            count = len(stack.indices)
+            part = _Part(write, stack, values, is_band, framing, count * capacity, working)
+            yield part, count * grid.chunk_bytes
 
 
 class _Encode(Job):
@@ -79,45 +95,47 @@ class _Encode(Job):
 
     def __init__(self, parts: list[_Part], sink: ChunkSink, call: Call) -> None:
         self._parts, self._sink, self._call = parts, sink, call
-        self._framings: list[_native.Framing] = []
-        self._out_bytes = self._scratch_bytes = pinned = copied = working = 0
-        for (_, spec, _, _), stack, values, is_band in parts:
-            self._framings.append(framing := sink.framing(spec))
-            self._out_bytes += len(stack.indices) * (encoder.capacity(spec) + framing.room)
-            self._scratch_bytes = max(self._scratch_bytes, spec.grid.chunk_bytes)
-            working = max(working, encoder.working_bytes(spec))
-            if isinstance(values, LazyArray):
-                working = max(working, values.working_bytes)
-            if is_band or type(values) is not HostArray:
-                copied += nbytes_of(values) * (values.device is None)
+        self._copied: list[Memory] = []
+        self._out_bytes = self._scratch_bytes = pinned = working = 0
+        for part in parts:
+            self._out_bytes += part.out_bytes
+            self._scratch_bytes = max(self._scratch_bytes, part.write.spec.grid.chunk_bytes)
+            working = max(working, part.working_bytes)
+            if part.is_band or type(part.values) is not HostArray:
+                self._copied.append(values := part.values)
+                self.nbytes += nbytes_of(values) * (values.device is None)
                 pinned += nbytes_of(values) * (not isinstance(values, HostArray | LazyArray))
-        self.nbytes = self._out_bytes + max(self._scratch_bytes, working) + copied
-        self.nbytes += cuda.pinned_bytes(pinned)
+        self.nbytes += self._out_bytes + self._scratch_bytes + working
+        self.nbytes += pinned and cuda.pinned_bytes(pinned)
 
     def start(self) -> None:
-        self._fetch = Fetch([part[2] for part in self._parts], self._call)
+        self._fetch = Fetch(self._copied, self._call) if self._copied else None
 
     def run(self) -> None:
-        fetch, call = self._fetch, self._call
-        fetch.wait()
-        orders = [
-            encoder.Order(write.spec, framing, stack, (fetch.values, fetch.gathered)[band](values))
-            for (write, stack, values, band), framing in zip(
-                self._parts, self._framings, strict=True
-            )
-        ]
-        scratch, self._buffer = call.borrow(self._scratch_bytes), call.borrow(self._out_bytes)
-        self._edges = [0, *encoder.encode(orders, scratch, self._buffer)]
-        call.give_back(scratch)
-        fetch.give_back_copies()
+        if (fetch := self._fetch) is not None:
+            fetch.wait()
+        orders: list[encoder.Order] = []
+        for write, stack, values, is_band, framing, _, _ in self._parts:
+            if type(values) is HostArray and not is_band:
+                bits = values.bits
+            else:
+                assert fetch is not None
+                bits = fetch.gathered(values) if is_band else fetch.values(values)
+            orders.append((write.spec, framing, stack, bits))
+        self._buffer = self._call.borrow(self._out_bytes + self._scratch_bytes)
+        out, scratch = self._buffer[: self._out_bytes], self._buffer[-self._scratch_bytes :]
+        self._edges = [0, *encoder.encode(orders, scratch, out)]
+        if fetch is not None:
+            fetch.give_back_copies()
 
     def finish(self) -> None:
         data, first, done = self._buffer.data, 0, 0
-        for write, stack, _, _ in self._parts:
+        for write, stack, values, *_ in self._parts:
             end = first + len(stack.indices)
             self._sink.write(write.spec, stack.indices, data, self._edges[first : end + 1])
-            first, done = end, done + write.progress(stack)
-        self._fetch.release()
+            first, done = end, done + write.counted * nbytes_of(values)
+        if self._fetch is not None:
+            self._fetch.release()
         self._call.give_back(self._buffer)
         del self._buffer
         self._call.advance(done, first)

@@ -15,7 +15,7 @@ def counts(monkeypatch):
 
     def counting(order, *buffers):
         ends = encode(order, *buffers)
-        seen.append((len(ends), len(order.stack.indices)))
+        seen.append((len(ends), len(order[2].indices)))
         return ends
 
     monkeypatch.setattr(encoder, "encode_sparse", counting)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +14,8 @@ _GENERAL_LEVEL = 1
 # Stock zstd is slower both ways and has no GPU decoder, so it must save this much.
 _GENERAL_SIZE_LIMIT = 0.93
 
-
-class Order(NamedTuple):
-    spec: ArraySpec
-    framing: _native.Framing
-    stack: Stack
-    values: np.ndarray  # the stack's box of the array, with any strides, as `bits_dtype`
+# With the stack's box of the array, in any strides, as `bits_dtype`.
+Order = tuple[ArraySpec, _native.Framing, Stack, np.ndarray]
 
 
 @shared
@@ -69,7 +64,7 @@ def _encode_outside(
     target: memoryview,
 ) -> int:
     """Returns the stored size, or 0 to let `choice` stand."""
-    spec, data, out = orders[number].spec, *(np.frombuffer(m, np.uint8) for m in (source, target))
+    spec, data, out = orders[number][0], *(np.frombuffer(m, np.uint8) for m in (source, target))
     if spec.encoding == "scalar":
         out[: len(data)] = data
         return len(data)
