@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 _WAKE_SECONDS = 0.05
+_MANY_ARRAYS = 1000
 _NOT_THE_USER = ("gpuarr.", "dataclasses", "collections.abc")
 
 # For an import on a thread that goes on beside the user's: a child forked in the middle of one
@@ -20,6 +21,7 @@ _NOT_THE_USER = ("gpuarr.", "dataclasses", "collections.abc")
 no_fork = threading.RLock()
 
 _phases: dict[str, Any] = {}  # of the garbage collector
+_paused: set[None] = set()
 
 
 class Worker(threading.Thread):
@@ -65,6 +67,29 @@ def watch_collections() -> None:
     """Builtins keep the latest phase last. A function would swallow a Ctrl-C that fell in it."""
     if _phases.pop not in gc.callbacks:
         gc.callbacks.extend([_phases.pop, _phases.__setitem__])
+
+
+@contextlib.contextmanager
+def uncollected(arrays: int) -> Iterator[None]:
+    """For a short step that makes objects for each array, and no garbage.
+
+    The collector would go through all of them again and again, at more than the step's own cost.
+    """
+    pauses = arrays >= _MANY_ARRAYS and gc.isenabled()
+    try:
+        if pauses:
+            _paused.add(None)
+            gc.disable()
+        yield
+    finally:
+        if pauses:
+            _resume_collecting()
+
+
+def _resume_collecting() -> None:
+    if _paused:
+        _paused.clear()
+        gc.enable()
 
 
 def is_jammed() -> bool:
@@ -137,3 +162,4 @@ class _Farewell:
 os.register_at_fork(
     before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
 )
+os.register_at_fork(after_in_child=_resume_collecting)

@@ -12,13 +12,15 @@ from bench.compare import compare
 from bench.contenders import ours
 from bench.memory import limit_seconds
 from bench.options import Options
-from bench.report import Report
+from bench.report import Report, in_mib
 from bench.results import Result, Target
 from bench.sources import staged
 from bench.workloads import GENERATED
 
 GOAL = 1.7
 MANY_CORES = 16
+# Those cores would finish one copy in about the time that opening and closing a file takes.
+LARGE_COPIES = 8
 BOUND_GOALS = {"projector": 12}
 MOST_CALLS = 25  # For each chunk, in a save and in a load.
 # Within this share of the memory limit, a run is held by memory more than by its cores.
@@ -42,13 +44,18 @@ def run(options: Options, report: Report) -> None:
         if one and two:
             limit_one, limit_two = (median(runs) for runs in comparison.probes.values())
             _judge_two_threads(report, one, two, limit_one, limit_two)
-            _judge_serial_share(report, one, x, path, options.repeats or 5)
-            _judge_calls(report, one, x, path)
+            for copies in (1, LARGE_COPIES):
+                values = np.concatenate([x] * copies)
+                found = _serial_share(report, one.array, values, path, options.repeats or 5)
+                found += _calls(report, one.array, values, path)
+            as_stated = targets.has_size(one, targets.STATED_MIB)
+            report.targets += [replace(target, as_stated=as_stated) for target in found]
     report.note(
         f"The bound is worked out, not measured: one thread runs the jobs that {MANY_CORES} "
         "workers would get, which are smaller than its own. Python is all the time outside native "
-        "calls, stock codecs and pwrite. A save or a load takes at least the longest of its total "
-        f"over {MANY_CORES}, all its Python, and the calling thread's Python plus pwrite. Amdahl's "
+        "calls, stock codecs and pwrite. The bound is one over the larger of Python's share and "
+        "pwrite's. The strict one takes the save and the load apart, and adds the calling thread's "
+        f"Python to pwrite. Targets are judged on {LARGE_COPIES} copies of the array. Amdahl's "
         "figure assumes that Python and pwrite overlap nothing. Left out are memory bandwidth, "
         "starting threads, handing over the GIL, and native calls' reading of their arguments."
     )
@@ -83,44 +90,40 @@ def _judge_two_threads(
     report.targets.append(Target(name, speedup, GOAL, as_stated=as_stated, waiver=waiver))
 
 
-def _judge_serial_share(
-    report: Report, one: Result, x: np.ndarray, path: Path, repeats: int
-) -> None:
+def _serial_share(
+    report: Report, name: str, x: np.ndarray, path: Path, repeats: int
+) -> list[Target]:
     # The first run pays for this process's late imports.
     runs = [serial_share.measure(x, path, MANY_CORES) for _ in range(repeats + 1)][1:]
-    runs.sort(key=lambda run: sum(s.total for s in run) / sum(s.least(MANY_CORES) for s in run))
+    runs.sort(key=lambda run: sum(s.python for s in run) / sum(s.total for s in run))
     save, load = runs[len(runs) // 2]
     total, python = save.total + load.total, save.python + load.python
-    bound = total / (save.least(MANY_CORES) + load.least(MANY_CORES))
+    bound = min(float(MANY_CORES), total / max(python, save.writing))
     row = {
-        "array": one.array,
+        "array": name,
+        "MiB": in_mib(x.nbytes),
         "jobs": save.jobs + load.jobs,
-        "Python µs a job": python / (save.jobs + load.jobs) * 1e6,
         "Python %": 100 * python / total,
         "writing %": 100 * save.writing / total,
-        "save x": save.total / save.least(MANY_CORES),
-        "load x": load.total / load.least(MANY_CORES),
-        "both x": bound,
-        "by Python alone x": min(float(MANY_CORES), total / python),
+        "bound x": bound,
+        "strictly x": total / (save.least(MANY_CORES) + load.least(MANY_CORES)),
         "by Amdahl x": total / (save.amdahl(MANY_CORES) + load.amdahl(MANY_CORES)),
     }
     report.add_row(f"The bound on {MANY_CORES} cores", row)
-    if goal := BOUND_GOALS.get(one.array):
-        name = f"{one.array}: bound on {MANY_CORES} cores"
-        as_stated = targets.has_size(one, targets.STATED_MIB)
-        report.targets.append(Target(name, bound, goal, as_stated=as_stated))
+    goal = BOUND_GOALS.get(name)
+    return [Target(f"{name}: bound on {MANY_CORES} cores", bound, goal)] if goal else []
 
 
-def _judge_calls(report: Report, one: Result, x: np.ndarray, path: Path) -> None:
-    as_stated = targets.has_size(one, targets.STATED_MIB)
+def _calls(report: Report, name: str, x: np.ndarray, path: Path) -> list[Target]:
+    found = []
     for threads in (2, MANY_CORES):
         _, lone_save, lone_load = call_counts.measure(x[:1], path, threads)
         chunks, save, load = call_counts.measure(x, path, threads)
         calls = {"save": save / chunks, "load": load / chunks}
-        row = {"array": one.array, "threads": threads, "chunks": chunks}
+        row = {"array": name, "MiB": in_mib(x.nbytes), "threads": threads, "chunks": chunks}
         fixed = {"a whole save of one row": lone_save, "its load": lone_load}
         report.add_row("Python and C calls for each chunk", row | calls | fixed)
         for step, each in calls.items():
-            name = f"{one.array}: calls for each chunk of a {step}, threads={threads}"
-            target = Target(name, each, MOST_CALLS, "calls", at_most=True, as_stated=as_stated)
-            report.targets.append(target)
+            title = f"{name}: calls for each chunk of a {step}, threads={threads}"
+            found.append(Target(title, each, MOST_CALLS, "calls", at_most=True))
+    return found

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuarr import process
 from gpuarr.devices import host, intake
 from gpuarr.devices.memory import Addressable, place_of
 from gpuarr.devices.placement import Placement
@@ -222,6 +223,8 @@ def _plan_all(
     if in_dict:  # each is also checked as it is made
         host.check_fits(sum(arrays[key].raw_bytes for key in places if places[key].gpu is None))
 
+    has_ragged = any(isinstance(array, StoredRagged) for array in arrays.values())
+
     def plan(key: str, array: AnyArray) -> Pending:
         if key in as_sparse:
             return read_whole(array, placement, results)
@@ -229,7 +232,9 @@ def _plan_all(
             return read_rows(array, np.arange(array.shape[0]), places[key], results)
         return results.new(array, whole(array.shape), places[key])
 
-    return {key: plan(key, array) for key, array in arrays.items()}
+    # Ragged and sparse arrays may be read already, which is no short step.
+    with process.uncollected(0 if as_sparse or has_ragged else len(arrays)):
+        return {key: plan(key, array) for key, array in arrays.items()}
 
 
 def _check(array: AnyArray, findings: list[str], call: Call) -> Iterator[Job]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpuarr import process
 from gpuarr.api.arrays import Array
 from gpuarr.api.background import save_later
 from gpuarr.api.planning import Contents
@@ -100,7 +101,10 @@ class Save:
         return cls(path, format, compression, settings, sync, progress, wait, started)
 
     def run(self, contents: Contents, chunks: Any, lone: bool, attrs: Any) -> Any:
-        manifest = contents.plan(self.format, self.compression, chunks, lone, check_attrs(attrs))
+        with process.uncollected(len(contents.parts)):
+            manifest = contents.plan(
+                self.format, self.compression, chunks, lone, check_attrs(attrs)
+            )
         if self.wait:
             return self._write(self.path, manifest, contents)
         path = as_target(self.path)  # the caller may change its folder, or a link
@@ -190,6 +194,7 @@ def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> None:
     is_a_copy = isinstance(values.get(TREE_NAME), Array)  # of a checkpoint
     check_array_names(values.keys() - {TREE_NAME} if is_a_copy else values)
     intake.warn_of_labels(arrays)
-    for name, value in values.items():
-        with naming(name.__repr__):
-            contents.add(name, value)
+    with process.uncollected(len(values)):
+        for name, value in values.items():
+            with naming(name.__repr__):
+                contents.add(name, value)

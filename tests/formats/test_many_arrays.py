@@ -1,5 +1,6 @@
 """In a file of many arrays, opening costs in proportion to what is read, and nothing goes stale."""
 
+import gc
 import os
 import pickle
 
@@ -178,3 +179,17 @@ def test_a_large_file_of_few_arrays_has_an_index_too(tmp_path, monkeypatch, valu
     assert type(indexed) is type(value) is type(gpuarr.load(path, "cpu"))
     np.testing.assert_equal(indexed, value)
     assert len(gpuarr.open(path)["data"]) == (4 if isinstance(value, list) else 80)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_collector_is_left_as_it_was_and_runs_beside_the_jobs(tmp_path, enabled):
+    arrays, seen = {f"a{n}": np.arange(3) for n in range(1200)}, set()
+    (gc.enable if enabled else gc.disable)()
+    try:
+        gpuarr.save(arrays, tmp_path / "a.h5", progress=lambda *_: seen.add(gc.isenabled()))
+        gpuarr.load(tmp_path / "a.h5", "cpu", progress=lambda *_: seen.add(gc.isenabled()))
+        with pytest.raises(TypeError, match="cannot store"):
+            gpuarr.save(arrays | {"last": object()}, tmp_path / "a.h5")
+        assert seen == {gc.isenabled()} == {enabled}
+    finally:
+        gc.enable()

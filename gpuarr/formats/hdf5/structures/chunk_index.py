@@ -6,8 +6,9 @@ later one.
 """
 
 import struct
+from itertools import repeat
 
-from gpuarr.formats.hdf5.structures.headers import Output, addresses, bytes_for, sealed
+from gpuarr.formats.hdf5.structures.headers import UNDEFINED, Output, addresses, bytes_for, sealed
 from gpuarr.layout.grid import divide_up, round_up
 
 _COUNT_BITS, _FIRST_ENTRIES, _LEAST_BLOCK_ENTRIES, _LEAST_LISTED, _PAGE_BITS = 32, 4, 16, 4, 10
@@ -27,10 +28,7 @@ def write_chunk_index(out: Output, places: list[int], chunk_bytes: int) -> int:
     size_bytes = 1 + bytes_for(chunk_bytes)
     sizes, width = places[1::2], 8 + size_bytes + 4  # an address, a size and a filter mask
     assert min(places) > 0 and not max(sizes) >> 8 * size_bytes
-    entries = [
-        (offset | size << 64).to_bytes(width, "little")
-        for offset, size in zip(places[::2], sizes, strict=True)
-    ]
+    entries = [offset | size << 64 for offset, size in zip(places[::2], sizes, strict=True)]
     blocks = _Blocks(out, out.add(bytes(_HEADER.size + 4)), entries, width)
     index_block = blocks.write()
     settings = _COUNT_BITS, _FIRST_ENTRIES, _LEAST_BLOCK_ENTRIES, _LEAST_LISTED, _PAGE_BITS
@@ -41,9 +39,8 @@ def write_chunk_index(out: Output, places: list[int], chunk_bytes: int) -> int:
 
 
 class _Blocks:
-    def __init__(self, out: Output, header: int, entries: list[bytes], width: int) -> None:
-        self._out, self.header, self._entries = out, header, entries
-        self._absent = (b"\xff" * 8).ljust(width, b"\0")
+    def __init__(self, out: Output, header: int, entries: list[int], width: int) -> None:
+        self._out, self.header, self._entries, self._width = out, header, entries, width
         self.room = 0  # for entries, in the blocks so far
         self.secondary, self.data = [0, 0], [0, 0]  # their number and their bytes
 
@@ -92,7 +89,8 @@ class _Blocks:
     def _take(self, count: int) -> bytes:
         entries = self._entries[self.room : self.room + count]
         self.room += count
-        return b"".join(entries) + self._absent * (count - len(entries))
+        entries += [UNDEFINED] * (count - len(entries))
+        return b"".join(map(int.to_bytes, entries, repeat(self._width), repeat("little")))
 
     def _add(self, block: bytes, totals: list[int]) -> int:
         totals[0] += 1
