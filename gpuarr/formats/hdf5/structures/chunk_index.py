@@ -6,7 +6,7 @@ later one.
 """
 
 import struct
-from itertools import repeat
+from operator import methodcaller
 
 from gpuarr.formats.hdf5.structures.headers import UNDEFINED, Output, addresses, bytes_for, sealed
 from gpuarr.layout.grid import divide_up, round_up
@@ -90,7 +90,7 @@ class _Blocks:
         entries = self._entries[self.room : self.room + count]
         self.room += count
         entries += [UNDEFINED] * (count - len(entries))
-        return b"".join(map(int.to_bytes, entries, repeat(self._width), repeat("little")))
+        return b"".join(map(methodcaller("to_bytes", self._width, "little"), entries))
 
     def _add(self, block: bytes, totals: list[int]) -> int:
         totals[0] += 1
