@@ -21,7 +21,7 @@ _NOT_THE_USER = ("gpuarr.", "dataclasses", "collections.abc")
 no_fork = threading.RLock()
 
 _phases: dict[str, Any] = {}  # of the garbage collector
-_paused: set[None] = set()
+_pauses: set[object] = set()
 
 
 class Worker(threading.Thread):
@@ -75,20 +75,21 @@ def uncollected(arrays: int) -> Iterator[None]:
 
     The collector would go through all of them again and again, at more than the step's own cost.
     """
-    pauses = arrays >= _MANY_ARRAYS and gc.isenabled()
+    pause = object() if arrays >= _MANY_ARRAYS and gc.isenabled() else None
     try:
-        if pauses:
-            _paused.add(None)
+        if pause:
+            _pauses.add(pause)
             gc.disable()
         yield
     finally:
-        if pauses:
-            _resume_collecting()
+        if pause:
+            gc.enable()
+            _pauses.discard(pause)
 
 
 def _resume_collecting() -> None:
-    if _paused:
-        _paused.clear()
+    if _pauses:
+        _pauses.clear()
         gc.enable()
 
 

@@ -194,7 +194,7 @@ def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> None:
     is_a_copy = isinstance(values.get(TREE_NAME), Array)  # of a checkpoint
     check_array_names(values.keys() - {TREE_NAME} if is_a_copy else values)
     intake.warn_of_labels(arrays)
-    with process.uncollected(len(values)):
+    with process.uncollected(len(values) * all(map(intake.is_in_memory, values.values()))):
         for name, value in values.items():
             with naming(name.__repr__):
                 contents.add(name, value)

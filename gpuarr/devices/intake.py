@@ -120,7 +120,7 @@ def readable(value: Any) -> Memory:
 
 def streamed(value: Any) -> LazyArray | None:
     """Another library's array on disk, to be read a box at a time."""
-    if _is_in_memory(value) or not any(is_a(value, kind) for kind in _ON_DISK):
+    if is_in_memory(value) or not any(is_a(value, kind) for kind in _ON_DISK):
         return None
     shape, dtype = value.shape, np.dtype(value.dtype)
     if not shape or not all(shape) or dtype.hasobject or dtype.subdtype:
@@ -136,9 +136,9 @@ def streamed(value: Any) -> LazyArray | None:
     return LazyArray(tuple(shape), dtype, read, value.chunks, on_workers=False)
 
 
-def _is_in_memory(value: Any) -> bool:
-    """A shortcut for the values that come by the thousand."""
-    return type(value).__module__ in ("numpy", "torch")
+def is_in_memory(value: Any) -> bool:
+    """True of the values that come by the thousand, and take no work to accept."""
+    return type(value).__module__ in ("numpy", "cupy", "torch", "torch.nn.parameter")
 
 
 def _rounds_integers(values: list[Any] | tuple[Any, ...], array: np.ndarray) -> bool:

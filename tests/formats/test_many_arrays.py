@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpuarr
+from gpuarr import process
 from gpuarr.formats.hdf5.superblock import declared_size
 from gpuarr.formats.manifest import Manifest
 from gpuarr.storage.local import LocalFile
@@ -193,3 +194,22 @@ def test_the_collector_is_left_as_it_was_and_runs_beside_the_jobs(tmp_path, enab
         assert seen == {gc.isenabled()} == {enabled}
     finally:
         gc.enable()
+
+
+def test_the_collector_runs_beside_the_users_code(tmp_path):
+    class Computed:
+        def __array__(self, dtype=None, copy=None):
+            return np.array(gc.isenabled())
+
+    gpuarr.save({f"a{n}": Computed() for n in range(1200)}, tmp_path / "a.h5")
+    assert all(gpuarr.load(tmp_path / "a.h5", "cpu").values())
+
+
+def test_two_threads_that_pause_the_collector_leave_it_running(monkeypatch):
+    first, disable = process.uncollected(1000), gc.disable
+    first.__enter__()
+    monkeypatch.setattr(gc, "isenabled", lambda: True)  # as the second saw it a moment before
+    monkeypatch.setattr(gc, "disable", lambda: (first.__exit__(None, None, None), disable()))
+    with process.uncollected(1000):
+        monkeypatch.undo()
+    assert gc.isenabled()
