@@ -2,11 +2,12 @@
 
 import itertools
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from bench.options import Options
 from bench.report import Report, in_mib
 from bench.results import Target
 from bench.suites.full import FULL_ROWS
-from bench.timing import median_seconds, timed
+from bench.timing import interleave, median_seconds, timed
 from bench.workloads import MIB, PROJECTOR_ROW_BYTES, dense, projector_rows, row_count
 
 COLUMNS = PROJECTOR_ROW_BYTES // 4
@@ -35,7 +36,10 @@ def run(options: Options, report: Report) -> None:
     _gpuarr().save(dense(DENSE_MIB * scale), path)
     found += _products("dense", path, options, report)
     path.unlink()
-    found += _filling(scale, options, report) + _one_row(scale, options, report)
+    _filling(row_count(FILL_MIB * scale, PROJECTOR_ROW_BYTES), 21, options, report)
+    filling = _filling(rows, 5, options, report)
+    found.append(Target("filling: time against save", filling, 1.5, at_most=True))
+    found += _one_row(scale, options, report)
     report.targets += [replace(target, as_stated=scale == 1) for target in found]
 
 
@@ -127,33 +131,40 @@ def _products(name: str, path: Path, options: Options, report: Report) -> list[T
     ]
 
 
-def _filling(scale: float, options: Options, report: Report) -> list[Target]:
-    gpuarr, path = _gpuarr(), options.scratch / "filled.h5"
-    matrix = projector_rows(0, row_count(FILL_MIB * scale, PROJECTOR_ROW_BYTES))
-    starts = range(0, COLUMNS, BLOCK_COLUMNS)
-    blocks = [matrix[:, start : start + BLOCK_COLUMNS].copy() for start in starts]
+def _filling(rows: int, repeats: int, options: Options, report: Report) -> float:
+    """Each block has memory of its own, as if it had just been computed. That is not timed."""
+    gpuarr, path, matrix = _gpuarr(), options.scratch / "filled.h5", projector_rows(0, rows)
+    spans = [slice(start, start + BLOCK_COLUMNS) for start in range(0, COLUMNS, BLOCK_COLUMNS)]
 
-    def fill() -> None:
-        path.unlink(missing_ok=True)
-        with gpuarr.open(path, mode="w") as file:
-            array = file.create("data", matrix.shape, matrix.dtype, (128, BLOCK_COLUMNS))
-            for start, block in zip(starts, blocks, strict=True):
-                array[:, start : start + BLOCK_COLUMNS] = block
+    def blocks() -> Iterator[np.ndarray]:
+        return (matrix[:, span].copy() for span in spans)
 
-    def save() -> None:
+    ready = list(blocks()) if matrix.nbytes <= FILL_MIB * MIB else None  # so out of the cache
+
+    def fill() -> float:
         path.unlink(missing_ok=True)
-        gpuarr.save(matrix, path)
+        seconds, file = timed(partial(gpuarr.open, path, mode="w"))
+        chunks = (128, BLOCK_COLUMNS)
+        seconds += timed(partial(file.create, "data", matrix.shape, matrix.dtype, chunks))[0]
+        for span, block in zip(spans, ready or blocks(), strict=True):
+            seconds += timed(partial(file["data"].__setitem__, (slice(None), span), block))[0]
+        return seconds + timed(file.close)[0]
+
+    def save() -> float:
+        path.unlink(missing_ok=True)
+        return timed(partial(gpuarr.save, matrix, path))[0]
 
     fill()
-    if not np.array_equal(gpuarr.load(path, "cpu")["data"], matrix):
-        report.fail("the matrix that was filled by blocks differs")
-    seconds = median_seconds({"save": save, "fill": fill}, options.repeats or 21)
-    row = {"MiB": in_mib(matrix.nbytes), "blocks": len(blocks)}
-    report.add_row("Filling by column blocks", row | {f"{k}, s": v for k, v in seconds.items()})
+    with gpuarr.open(path) as file:
+        if not all(np.array_equal(file["data"][:, span], matrix[:, span]) for span in spans):
+            report.fail("the matrix that was filled by blocks differs")
+    runs = interleave({"save": save, "fill": fill}, options.repeats or repeats)
+    seconds = {job: median(taken) for job, taken in runs.items()}
+    row = {"MiB": in_mib(matrix.nbytes), "blocks": len(spans)}
+    row |= {f"{job}, s": taken for job, taken in seconds.items()}
+    report.add_row("Filling by column blocks", row | {"x": seconds["fill"] / seconds["save"]})
     path.unlink()
-    return [
-        Target("filling: time against save", seconds["fill"] / seconds["save"], 1.5, at_most=True)
-    ]
+    return seconds["fill"] / seconds["save"]
 
 
 def _one_row(scale: float, options: Options, report: Report) -> list[Target]:

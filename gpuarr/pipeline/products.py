@@ -28,6 +28,8 @@ from gpuarr.pipeline.scheduler import Job, Work
 
 _HOST = Placement(None, True)
 _SPARSE_SHARE = 16  # with one value in this many, skipping the zeros is quicker than BLAS
+# For a larger product with a vector, OpenBLAS wakes threads that then spin beside the decoders.
+_UNTHREADED_ITEMS = 400_000
 
 
 def is_operand(value: Any) -> bool:
@@ -101,6 +103,8 @@ class _HostProduct:
         tile, kind = bits.view(self._stored), self._x.dtype
         # Another dtype is made for a few rows at a time.
         step = shape[0] if tile.dtype == kind else max(1, CHUNK_BYTES // (shape[1] * kind.itemsize))
+        if self._x.ndim == 1:
+            step = min(step, max(1, _UNTHREADED_ITEMS // shape[1]))
 
         def term(first: int) -> np.ndarray:
             rows, start = tile[first : first + step].astype(kind, copy=False), box[0].start + first
