@@ -1,5 +1,6 @@
 """Where a loaded array goes, and as which library's type."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from gpuarr.layout.grid import Shape
 
 _FRAMEWORKS: dict[str | None, Any] = {"torch": torch_tensors, "jax": jax_arrays}
 _JAX_ALIGNMENT = 64  # JAX copies host memory that is aligned less
+_SMALL_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Placement:
         """
         dtype = self.result_dtype(dtype)
         if self.gpu is None:
+            # Small zeros are not free, and would be written here rather than on the threads.
+            if self.framework != "jax" and math.prod(shape) * dtype.itemsize <= _SMALL_BYTES:
+                return (values := np.empty(shape, dtype)), host.HostArray.of(values)
             values = host.allocate(shape, dtype, _JAX_ALIGNMENT if self.framework == "jax" else 0)
             return values, host.HostArray.of(values, zeroed=True)
         return _FRAMEWORKS.get(self.framework, cuda).allocate(shape, dtype, self.gpu)

@@ -17,6 +17,7 @@ class Job:
 
     nbytes = 0  # of memory, held from `start` to `finish`
     threaded = False  # whether it has a `run`
+    is_quick = False  # to draw and start, and so probably is the next
 
     def start(self) -> None:
         """Called before the next job is drawn."""
@@ -89,8 +90,8 @@ def run_in_order(jobs: Iterable[Job], workers: int, budget: float) -> None:
                 job.start()
                 flying.append((job, scheduler.submit(job.run) if job.threaded else None))
                 held += job.nbytes
-                # Drawing can wait for a GPU, so what is ready goes first.
-                while flying and ((oldest := flying[0][1]) is None or oldest.done):
+                # Where drawing can wait, as for a GPU, what is ready goes first.
+                while flying and not job.is_quick and (not (oldest := flying[0][1]) or oldest.done):
                     held -= finish_oldest()
             while flying:
                 finish_oldest()

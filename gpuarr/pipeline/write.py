@@ -107,6 +107,7 @@ class _Encode(Job):
                 pinned += nbytes_of(values) * (not isinstance(values, HostArray | LazyArray))
         self.nbytes += self._out_bytes + self._scratch_bytes + working
         self.nbytes += pinned and cuda.pinned_bytes(pinned)
+        self.is_quick = not self._copied
 
     def start(self) -> None:
         self._fetch = Fetch(self._copied, self._call) if self._copied else None
