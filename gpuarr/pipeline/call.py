@@ -95,8 +95,7 @@ class Call:
         affordable = max(CHUNK_BYTES, _BUFFER_BUDGET // (window_for(self.workers) * copies or 1))
         even = max(_LEAST_JOB_BYTES, total // max(_FEWEST_JOBS, _JOBS_PER_WORKER * self.workers))
         if unit is not None:
-            most = min(_JOB_BYTES, affordable) if copies else 2 * _JOB_BYTES
-            return min(most, round_up(even, unit))
+            return min(_JOB_BYTES, affordable, round_up(even, unit))
         return 1 << min(_JOB_BYTES, affordable, even).bit_length() - 1
 
     def run(self, jobs: Iterable[Job]) -> None:
