@@ -258,11 +258,12 @@ def _sentences(options: Options, report: Report, scale: float) -> None:
     used = new_loader()
     jobs = {"first epoch": lambda: epoch(new_loader()), "later epochs": lambda: epoch(used)}
     jobs["first epoch, uncompressed"] = lambda: epoch(new_loader(path=raw))
+    jobs["gpuarr.load alone"] = lambda: len(gpuarr.load(path, "cpu")["tags"])
     seconds = median_seconds(jobs, options.repeats or 5)
     title = f"Sentences, padded, {WIDTH} floats a word"
     for name, taken in seconds.items():
-        row = {"loader": f"gpuarr.Loader, {name}", "samples": count, "samples/s": count / taken}
-        report.add_row(title, row)
+        loader = name if name.startswith("gpuarr") else f"gpuarr.Loader, {name}"
+        report.add_row(title, {"loader": loader, "samples": count, "samples/s": count / taken})
     theirs = _best_data_loader(report, title, "looking up", sentences, SENTENCE_BATCH, options)
     for name, taken in list(seconds.items())[:2]:
         name = f"sentences: speed of the {name} against looking up"

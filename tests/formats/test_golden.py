@@ -12,9 +12,11 @@ from tests.golden.contents import (
     CHECKPOINT,
     EDITED,
     FORMAT_1,
+    OWN_STRUCTURES,
     SPARSE,
     csr_parts,
     edited,
+    many,
     state,
 )
 from tests.support.trees import assert_same_tree
@@ -95,3 +97,14 @@ def test_a_checkpoint_loads_whole():
     assert_same_tree(loaded, state())
     assert loaded["model"]["w"] is loaded["model"]["tied"]
     gpuarr.verify(GOLDEN / CHECKPOINT)
+
+
+def test_a_file_with_structures_of_our_own_loads_whole_and_can_be_edited(tmp_path):
+    path = shutil.copy(GOLDEN / OWN_STRUCTURES, tmp_path)
+    assert_rows(gpuarr.load(path, device="cpu"), expected := many())
+    gpuarr.verify(path)
+    with gpuarr.open(path, mode="r+") as file:
+        assert file.attrs == ATTRS
+        file["thin"][-1] = expected["thin"][-1] = 7
+        file["a group/more"] = expected["a group/more"] = np.arange(3)
+    assert_rows(gpuarr.load(path, device="cpu"), expected)

@@ -109,3 +109,12 @@ def state():
     model._metadata = {"": {"version": 1}}
     plain = [None, True, -(7**40), -0.0, float("-inf"), "é\ud800", b"\0\xff", np.float32(0.1)]
     return {"model": model, 0: Pair(np.array(3), Counter([2, 5])), "0": weights[:2], (1, 2): plain}
+
+
+OWN_STRUCTURES = "format-1-own-structures/many.h5"
+
+
+def many():
+    """Enough for a heap of two blocks, a tree of two levels, and an index's secondary block."""
+    named = {f"a group/a rather long name, {n}": np.array(n, "<i2") for n in range(60)}
+    return mapping() | named | {"thin": noise(250, "<i4")}
