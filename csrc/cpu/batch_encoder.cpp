@@ -1,6 +1,7 @@
 #include "batch_encoder.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "chunk_encoder.h"
 #include "sparse_band.h"
@@ -72,14 +73,17 @@ struct Output {
 
 }  // namespace
 
-std::vector<size_t> encode_batch(const std::vector<Stack>& stacks, u8* scratch, u8* out,
-                                 const OutsideEncoder& outside) {
+std::vector<size_t> encode_batch(const std::vector<Stack>& stacks, u8* scratch,
+                                 size_t scratch_bytes, u8* out, const OutsideEncoder& outside) {
   Output output = {scratch, out, outside};
   for (size_t which = 0; which < stacks.size(); which++) {
     const Stack& stack = stacks[which];
     for (size_t number = 0; number < stack.count(); number++) {
       ChunkSource chunk(stack, number);
-      if (chunk.padded || !chunk.in_order) {
+      const bool is_gathered = chunk.padded || !chunk.in_order;
+      if ((is_gathered || stack.encoding->rounding.dropped) && chunk.filled > scratch_bytes)
+        throw std::invalid_argument("the scratch buffer is too small");
+      if (is_gathered) {
         if (chunk.padded) std::memset(scratch, 0, chunk.filled);
         copy_strided(chunk.data, scratch, chunk.axes, stack.encoding->layout.item_bytes);
         chunk.data = scratch;

@@ -53,8 +53,8 @@ using OutsideEncoder = std::function<size_t(const OutsideJob&)>;
 
 // Writes the framed chunks to `out`, end to end, and returns where each one ends. `scratch` holds
 // any one chunk, and `out` has each chunk's capacity and framing.
-std::vector<size_t> encode_batch(const std::vector<Stack>& stacks, u8* scratch, u8* out,
-                                 const OutsideEncoder& outside);
+std::vector<size_t> encode_batch(const std::vector<Stack>& stacks, u8* scratch,
+                                 size_t scratch_bytes, u8* out, const OutsideEncoder& outside);
 
 // The same bytes for a stack that is mostly zeros and unbroken along its axis, whose items a
 // SparseBand takes. `workspace` holds a chunk and the band. It stops early where `out` is too

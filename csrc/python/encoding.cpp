@@ -112,11 +112,10 @@ std::vector<size_t> encode_stacks(const std::vector<nb::tuple>& listed, nb::hand
     stacks.push_back(checked_stack(fields, values.emplace_back(fields[5], PyBUF_STRIDES)));
     const Encoding& encoding = *stacks.back().encoding;
     needed += stacks.back().count() * (encoding.capacity + encoding.framing.room());
-    require(encoding.layout.chunk_bytes() <= scratch.size(), "the scratch is too small");
   }
   require(needed <= out.size(), "the output buffer is too small");
   const ReleasedGil released;
-  return encode_batch(stacks, scratch.data(), out.data(),
+  return encode_batch(stacks, scratch.data(), scratch.size(), out.data(),
                       calling(encode_outside, stacks.data(), released));
 }
 

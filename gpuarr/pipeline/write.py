@@ -29,6 +29,7 @@ class _Part(NamedTuple):
     is_band: bool  # its chunks are too thin for the source's memory order, so gathered together
     framing: _native.Framing
     out_bytes: int
+    scratch_bytes: int  # none if its chunks are encoded where they lie
     working_bytes: int
 
 
@@ -84,9 +85,11 @@ def _parts(writes: list[Write], limit: int, sink: ChunkSink) -> Iterator[tuple[_
         capacity = encoder.capacity(spec) + framing.room
         if isinstance(source, LazyArray):
             working = max(working, source.working_bytes)
+        in_place = type(source) is HostArray and grid.lies_in_place(source.strides)
+        scratch = 0 if in_place and not spec.rounding else grid.chunk_bytes
         for stack, values in write.stacks(axis, height):
             count = len(stack.indices)
-            part = _Part(write, stack, values, is_band, framing, count * capacity, working)
+            part = _Part(write, stack, values, is_band, framing, count * capacity, scratch, working)
             yield part, count * grid.chunk_bytes
 
 
@@ -99,13 +102,14 @@ class _Encode(Job):
         self._out_bytes = self._scratch_bytes = pinned = working = 0
         for part in parts:
             self._out_bytes += part.out_bytes
-            self._scratch_bytes = max(self._scratch_bytes, part.write.spec.grid.chunk_bytes)
-            working = max(working, part.working_bytes)
+            if part.scratch_bytes or part.working_bytes:
+                self._scratch_bytes = max(self._scratch_bytes, part.scratch_bytes)
+                working = max(working, part.working_bytes)
             if part.is_band or type(part.values) is not HostArray:
                 self._copied.append(values := part.values)
                 self.nbytes += nbytes_of(values) * (values.device is None)
                 pinned += nbytes_of(values) * (not isinstance(values, HostArray | LazyArray))
-        self.nbytes += self._out_bytes + self._scratch_bytes + working
+        self.nbytes += self._out_bytes + max(self._scratch_bytes, working)
         self.nbytes += pinned and cuda.pinned_bytes(pinned)
         self.is_quick = not self._copied
 
@@ -116,16 +120,18 @@ class _Encode(Job):
         if (fetch := self._fetch) is not None:
             fetch.wait()
         orders: list[encoder.Order] = []
-        for write, stack, values, is_band, framing, _, _ in self._parts:
+        for write, stack, values, is_band, framing, *_ in self._parts:
             if type(values) is HostArray and not is_band:
                 bits = values.bits
             else:
                 assert fetch is not None
                 bits = fetch.gathered(values) if is_band else fetch.values(values)
             orders.append((write.spec, framing, stack, bits))
-        self._buffer = self._call.borrow(self._out_bytes + self._scratch_bytes)
-        out, scratch = self._buffer[: self._out_bytes], self._buffer[-self._scratch_bytes :]
-        self._edges = [0, *encoder.encode(orders, scratch, out)]
+        scratch = self._call.borrow(self._scratch_bytes) if self._scratch_bytes else None
+        self._buffer = self._call.borrow(self._out_bytes)
+        self._edges = [0, *encoder.encode(orders, scratch, self._buffer)]
+        if scratch is not None:
+            self._call.give_back(scratch)
         if fetch is not None:
             fetch.give_back_copies()
 
