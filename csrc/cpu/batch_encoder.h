@@ -52,7 +52,7 @@ struct OutsideJob {
 using OutsideEncoder = std::function<size_t(const OutsideJob&)>;
 
 // Writes the framed chunks to `out`, end to end, and returns where each one ends. `scratch` holds
-// any one chunk, and `out` has each chunk's capacity and framing.
+// any chunk that is not encoded where it lies, and `out` has each chunk's capacity and framing.
 std::vector<size_t> encode_batch(const std::vector<Stack>& stacks, u8* scratch,
                                  size_t scratch_bytes, u8* out, const OutsideEncoder& outside);
 
