@@ -59,10 +59,6 @@ class Edits:
         grid, inner = spec.grid, _whole_chunks(selection, spec.grid)
         whole, source = list[Write](), self._as_source(source)
         with self._changing():
-            if inner and box_shape(inner) == source.shape and not self._held:
-                first = grid.index_of(tuple(int(positions[0]) for positions in selection))
-                write_all([Write(source, spec, first)], self.editor, call)
-                return
             for part, box in Pieces(selection, grid.chunks).cut(1):
                 index = grid.index_of(tuple(int(positions[0]) for positions in part))
                 if box_shape(box) != box_shape(grid.box(index)):

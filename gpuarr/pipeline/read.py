@@ -66,7 +66,7 @@ def _jobs(reads: list[Read], call: Call) -> Iterator[Job]:
         total += max(nbytes_of(target), cost * len(selection[0]) // array.grid.chunks[0])
         on_gpu |= target.device is not None
         is_remote |= array.is_remote
-    limit = call.job_bytes(total, on_gpu, None if on_gpu else max(1, unit))
+    limit = call.job_bytes(total, on_gpu, None if on_gpu else unit)
     if is_remote:  # so that the jobs under way lie close together, within what is fetched
         limit = min(limit, CHUNK_BYTES)
     parts = (part for read in reads for part in _parts(read, limit))

@@ -110,7 +110,7 @@ class _Encode(Job):
                 self.nbytes += nbytes_of(values) * (values.device is None)
                 pinned += nbytes_of(values) * (not isinstance(values, HostArray | LazyArray))
         self.nbytes += self._out_bytes + max(self._scratch_bytes, working)
-        self.nbytes += pinned and cuda.pinned_bytes(pinned)
+        self.nbytes += cuda.pinned_bytes(pinned)
         self.is_quick = not self._copied
 
     def start(self) -> None:
