@@ -6,6 +6,8 @@ from typing import Any
 
 _Buffer = Any
 
+MAX_STREAM_BYTES: int
+
 class Damage(Exception):
     """Its arguments are the chunk's index and what is wrong."""
 

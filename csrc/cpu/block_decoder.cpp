@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "copies.h"
 #include "kernels.h"
 
 namespace gpuarr {
@@ -82,7 +83,8 @@ bool BlockDecoder::decode_literals(const u8* data, const Frame& frame, u8* out) 
   return kernels().huffman_decode(lookup, quarters, frame.literal_count, out);
 }
 
-bool BlockDecoder::decode_frame(const u8* data, u32 frame_bytes, u8* out, u32 size, bool zeroed) {
+bool BlockDecoder::decode_frame(const u8* data, u32 frame_bytes, u8* out, u32 size, bool zeroed,
+                                bool may_copy) {
   Frame frame;
   if (!parse_frame(data, frame_bytes, size, frame)) return false;
   u32 run_count = 0;
@@ -99,7 +101,10 @@ bool BlockDecoder::decode_frame(const u8* data, u32 frame_bytes, u8* out, u32 si
   if (!runs_source_.starts(tables, available)) {
     table_bytes = run_tables_.read(tables, available);
     runs_source_.remember(tables, table_bytes);
-    if (!table_bytes) return false;
+    if (!table_bytes) {
+      return may_copy &&
+             expand_copies(tables, available, run_count, literals, frame.literal_count, out, size);
+    }
   }
   RunExpander expander = {literals, literals + frame.literal_count, out, out + size, zeroed};
   return read_runs(
@@ -113,7 +118,7 @@ bool BlockDecoder::decode_frame(const u8* data, u32 frame_bytes, u8* out, u32 si
 bool BlockDecoder::decode(const Coding& coding, const u8* stored, u32 stored_bytes, u8* out,
                           u32 size, bool zeroed) {
   const u32 streams = coding.streams(), count = size / streams;
-  const bool filtered = coding.recipe == Recipe::planes && (streams > 1 || coding.delta);
+  const bool filtered = coding.has_planes() && (streams > 1 || coding.delta);
   if (filtered && size > kMaxStreamBytes) return false;
   const u8* planes[kMaxPlanes];
   frames_ = 0;
@@ -131,7 +136,7 @@ bool BlockDecoder::decode(const Coding& coding, const u8* stored, u32 stored_byt
         break;
       case StreamKind::frame:
         if (!decode_frame(body, stream.stored_bytes - kSizeFieldBytes, target, count,
-                          zeroed && !filtered)) {
+                          zeroed && !filtered, coding.recipe == Recipe::general)) {
           return false;
         }
     }

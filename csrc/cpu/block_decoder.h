@@ -28,7 +28,8 @@ class BlockDecoder {
     HuffmanLookup lookup;
   };
 
-  bool decode_frame(const u8* frame, u32 frame_bytes, u8* out, u32 size, bool zeroed);
+  bool decode_frame(const u8* frame, u32 frame_bytes, u8* out, u32 size, bool zeroed,
+                    bool may_copy);
   bool decode_literals(const u8* data, const Frame& frame, u8* out);
 
   // One for each of a block's first few frames.

@@ -5,6 +5,8 @@
 
 #include "../format/sampling.h"
 #include "analysis.h"
+#include "chunk_encoder.h"
+#include "copies.h"
 #include "kernels.h"
 #include "scratch.h"
 
@@ -15,6 +17,8 @@ constexpr u32 kMatchWindowBytes = 4096;
 constexpr u32 kMatchSlots = 4096;
 constexpr u32 kMatchCost = 24 * kBit;
 constexpr u32 kMinBytesForGeneral = 16 << 10;  // below this, the saving cannot repay a trial
+// No GPU decodes copies, so they must save about as much as stock zstd would have to.
+constexpr u32 kMostLeftByCopies = kWholeShare - kWholeShare / 14;
 
 struct ChoiceScratch {
   u8 sample[kSampleBytes], sample_planes[kSampleBytes];
@@ -163,9 +167,16 @@ Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled) {
 
   if (filled < kMinBytesForGeneral) return {best, false, 0};
   const u32 block = layout.block_of(sample.varied_at);
-  const u64 matched =
-      general_cost(data + layout.block_start(block), layout.block_filled(block, filled),
-                   layout.item_bytes, whole.best, item_costs, scratch);
+  const u8* const start = data + layout.block_start(block);
+  const u32 size = layout.block_filled(block, filled);
+  const u64 matched = general_cost(start, size, layout.item_bytes, whole.best, item_costs, scratch);
+  if (best.recipe == Recipe::planes) {
+    const u32 left = share_left_by_copies(best, start, size, kMostLeftByCopies);
+    if (left <= kMostLeftByCopies) {
+      best.recipe = Recipe::general;
+      lowest_cost = lowest_cost * left / kWholeShare;
+    }
+  }
   return {best, matched < lowest_cost - lowest_cost / 12, block};
 }
 

@@ -6,7 +6,7 @@
 namespace gpuarr {
 
 struct Choice {
-  Coding coding;     // the best native one, or `general` if the layout allows none
+  Coding coding;  // the best of our own, unless blocks exceed kMaxStreamBytes, which rules out all
   bool try_general;  // the sample has repeats that a matching compressor might gain from
   u32 sample_block;  // a block that is fit for that trial
 };

@@ -99,7 +99,8 @@ class RunsBatch {
 struct EncoderScratch {
   StreamEncoder streams;
   RunsBatch batch;
-  Buffer padded;
+  CopyEncoder copies;
+  Buffer padded, trial;
   alignas(64) u8 planes[kMaxStreamBytes];
 };
 
@@ -111,10 +112,15 @@ u8* write_planes(const Coding& coding, const u8* block, u32 size, EncoderScratch
     kernels().shuffle(block, count, coding.element_bytes, coding.delta, scratch.planes);
     planes = scratch.planes;
   }
+  const bool has_copies = coding.recipe == Recipe::general &&
+                          worth_coding(scratch.copies.find(block, count, coding), kWholeShare);
+  if (has_copies) scratch.copies.prepare();
   const u32 step = smaller(64u, 8 * coding.element_bytes);
   scratch.streams.fetch_meanwhile({reinterpret_cast<uintptr_t>(block) + size, step});
   for (u32 plane = 0; plane < coding.element_bytes; plane++) {
-    out = scratch.streams.write_plane(plane, planes + plane * count, count, out);
+    const u8* const data = planes + plane * count;
+    out = has_copies ? scratch.streams.write_plane(plane, data, count, scratch.copies, out)
+                     : scratch.streams.write_plane(plane, data, count, out);
   }
   return out;
 }
@@ -123,8 +129,8 @@ void check_coding(const ChunkLayout& layout, const Coding& coding) {
   const u32 size = coding.element_bytes;
   const bool fits = coding.recipe == Recipe::raw || layout.block_bytes <= kMaxStreamBytes;
   const bool known_size = size == layout.type_bytes() || size == layout.pixel_bytes;
-  const bool filters = coding.recipe == Recipe::planes ? size <= kMaxPlanes : !coding.delta;
-  if (!fits || !known_size || !filters || coding.recipe == Recipe::general) {
+  const bool filters = coding.has_planes() ? size <= kMaxPlanes : !coding.delta;
+  if (!fits || !known_size || !filters) {
     throw std::invalid_argument("this coding does not suit the chunk layout");
   }
 }
@@ -159,7 +165,7 @@ u32 encode_chunk(const ChunkLayout& layout, const Coding& coding, ChunkPlace pla
     if (coding.recipe == Recipe::runs) {
       scratch.batch.add(block, size);
       if (scratch.batch.full() || block == spare) scratch.batch.flush(scratch.streams, chunk);
-    } else if (coding.recipe == Recipe::planes) {
+    } else if (coding.has_planes()) {
       chunk.add_block(write_planes(coding, block, size, scratch, chunk.end()));
     } else {
       chunk.add_block(write_raw_stream(block, size, chunk.end()));
@@ -168,6 +174,18 @@ u32 encode_chunk(const ChunkLayout& layout, const Coding& coding, ChunkPlace pla
   scratch.batch.flush(scratch.streams, chunk);
   write_blosc_header(coding, out);
   return chunk.finish(coding.recipe, filled);
+}
+
+u32 share_left_by_copies(const Coding& coding, const u8* block, u32 size, u32 most) {
+  auto& scratch = thread_scratch<EncoderScratch>();
+  if (scratch.copies.find(block, size / coding.element_bytes, coding) > most) return kWholeShare;
+  u8* const out = scratch.trial.reserve(size + kEncoderSlack);
+  const auto stored_bytes = [&](Recipe recipe) {
+    scratch.streams.start_chunk();
+    const Coding tried = {recipe, coding.element_bytes, coding.delta};
+    return u32(write_planes(tried, block, size, scratch, out) - out);
+  };
+  return stored_bytes(Recipe::general) * kWholeShare / stored_bytes(Recipe::planes);
 }
 
 u32 adopt_chunk(const ChunkLayout& layout, ChunkPlace place, const u8* stock, size_t stock_bytes,

@@ -107,6 +107,17 @@ std::vector<Cut> cut_ranges(const ChunkTable& table, const Range* ranges, size_t
   return cuts;
 }
 
+// gpuarr's own `general` chunks have the header of `planes`.
+bool needs_stock(const ChunkLayout& layout, const Coding& coding, const u8* header) {
+  if (coding.recipe != Recipe::general) return false;
+  const u32 planes = coding.element_bytes;
+  if (!planes || planes > kMaxPlanes || layout.block_bytes % planes) return true;
+  u8 own[kBloscHeaderBytes];
+  std::memcpy(own, header, sizeof own);
+  write_blosc_header(coding, own);
+  return std::memcmp(own, header, sizeof own);
+}
+
 // Serves the cuts of one chunk.
 class ChunkReading {
  public:
@@ -118,25 +129,27 @@ class ChunkReading {
         decode_stock_(decode_stock),
         scratch_(thread_scratch<ReaderScratch>()),
         head_bytes_(scratch_.head.reserve(layout_.head_bytes())),
-        head_(read_head(table, chunk, head_bytes_)) {}
+        head_(read_head(table, chunk, head_bytes_)),
+        stock_(needs_stock(layout_, head_.coding, head_bytes_)) {}
 
   // Serves the cuts in the next stretch of neighbouring blocks, and returns the first one left.
   const Cut* serve_next(const Cut* first, const Cut* end) {
-    const bool stock = head_.coding.recipe == Recipe::general;
     const Cut* last = first;
     for (; last != end && last->chunk == chunk_; last++) {
       if (last != first && last->block != last[-1].block) {
         if (last->block != last[-1].block + 1) break;
-        if (start(last->block + 1) - start(first->block) > (stock ? kStockReadBytes : kReadBytes))
+        if (start(last->block + 1) - start(first->block) > (stock_ ? kStockReadBytes : kReadBytes))
           break;
-        if (stock && (last->block - first->block) * layout_.block_bytes >= kStockDecodedBytes)
+        if (stock_ && (last->block - first->block) * layout_.block_bytes >= kStockDecodedBytes)
           break;
       }
       if (layout_.block_start(last->block) + last->offset + last->size > head_.filled) {
         throw Damage{chunk_, "the chunk holds fewer rows than the array"};
       }
     }
-    stock ? serve_stock(first, last) : serve_native(first, last);
+    if (!stock_ && serve_native(first, last)) return last;
+    stock_ = head_.coding.recipe == Recipe::general;  // which may hold any zstd
+    if (!stock_ || !serve_stock(first, last)) throw Damage{chunk_, "a block cannot be decoded"};
     return last;
   }
 
@@ -158,7 +171,7 @@ class ChunkReading {
     return buffer;
   }
 
-  void serve_native(const Cut* cut, const Cut* end) {
+  bool serve_native(const Cut* cut, const Cut* end) {
     const u32 size = layout_.block_bytes, base = start(cut->block);
     const u8* const stored = fetch(cut->block, end[-1].block + 1, 0);
     while (cut != end) {
@@ -168,16 +181,17 @@ class ChunkReading {
       if (!scratch_.decoder.decode(head_.coding, stored + start(block) - base,
                                    start(block + 1) - start(block), decoded, size,
                                    in_place && zeroed_)) {
-        throw Damage{chunk_, "a block cannot be decoded"};
+        return false;
       }
       for (; cut != end && cut->block == block; cut++) {
         std::memmove(cut->target, decoded + cut->offset, cut->size);
       }
     }
+    return true;
   }
 
   // Presents the blocks to stock Blosc2 as a chunk of their own.
-  void serve_stock(const Cut* cuts, const Cut* end) {
+  bool serve_stock(const Cut* cuts, const Cut* end) {
     const u32 size = layout_.block_bytes, first = cuts->block, blocks = end[-1].block + 1 - first;
     const u32 headroom = layout_.start_field(blocks), shift = headroom - start(first);
     u8* const chunk = fetch(first, first + blocks, headroom);
@@ -189,13 +203,13 @@ class ChunkReading {
       in_place = in_place && cuts[i].size == size && cuts[i].target - cuts->target == i64(i) * size;
     }
     u8* const decoded = in_place ? cuts->target : scratch_.decoded.reserve(size_t(blocks) * size);
-    if (!decode_stock_(chunk, start(first + blocks) + shift, decoded, size_t(blocks) * size)) {
-      throw Damage{chunk_, "a block cannot be decoded"};
-    }
+    if (!decode_stock_(chunk, start(first + blocks) + shift, decoded, size_t(blocks) * size))
+      return false;
     for (const Cut* cut = cuts; !in_place && cut != end; cut++) {
       std::memcpy(cut->target, decoded + size_t(cut->block - first) * size + cut->offset,
                   cut->size);
     }
+    return true;
   }
 
   const ChunkTable& table_;
@@ -206,6 +220,7 @@ class ChunkReading {
   ReaderScratch& scratch_;
   u8* const head_bytes_;
   const Head head_;
+  bool stock_;
 };
 
 }  // namespace

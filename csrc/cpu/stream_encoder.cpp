@@ -1,5 +1,7 @@
 #include "stream_encoder.h"
 
+#include <algorithm>
+
 #include "kernels.h"
 
 namespace gpuarr {
@@ -56,11 +58,12 @@ u8* StreamEncoder::write_literals(const u8* literals, u32 count, u8* out) {
 }
 
 u8* StreamEncoder::write(const ScannedStream& stream, u8* out) {
-  if (code_->exists() || stream.run_count) {
+  if (code_->exists() || stream.run_count || stream.copies) {
     u8* const block = out + kSizeFieldBytes + kFrameHeaderBytes;
     u8* end = write_literals(stream.literals, stream.literal_count, block);
     if (!end) return nullptr;
-    end = write_runs(run_tables_, stream.runs, stream.run_count, end);
+    end = stream.copies ? stream.copies->write(end)
+                        : write_runs(run_tables_, stream.runs, stream.run_count, end);
     write_frame_header(u32(end - block), out);
     if (worth_coding(u64(end - out) - kSizeFieldBytes, stream.size)) return end;
   }
@@ -69,10 +72,11 @@ u8* StreamEncoder::write(const ScannedStream& stream, u8* out) {
 
 // Counting every byte would take as long as coding them. Null if the sample missed a symbol.
 u8* StreamEncoder::write_from_sample(const ScannedStream& stream, u8* out) {
-  Histogram counts = sample_bytes(stream.data, stream.size);
+  Histogram counts = sample_bytes(stream.literals, stream.literal_count);
   const u64 cost = huffman_cost(counts);
   if (!worth_coding(cost + 256 * kSampleBiasCost, u64(kHistogramSampleBytes) * 8 * kBit)) {
-    return write_raw_stream(stream.data, stream.size, out);
+    code_->forget();
+    return write(stream, out);
   }
   if (sampling_credit_ <= 0) return nullptr;
   if (!code_->suits(counts, cost, true)) {
@@ -84,39 +88,56 @@ u8* StreamEncoder::write_from_sample(const ScannedStream& stream, u8* out) {
   return end;
 }
 
+u8* StreamEncoder::write_without_runs(const ScannedStream& stream, u8* out) {
+  if (stream.literal_count >= 3 * kHistogramSampleBytes) {
+    if (u8* const end = write_from_sample(stream, out)) return end;
+  }
+  const Histogram counts = count_bytes(stream.literals, stream.literal_count);
+  if (!code_->suits(counts, huffman_cost(counts), false)) code_->build(counts);
+  return write(stream, out);
+}
+
 u8* StreamEncoder::write_plane(u32 plane, const u8* data, u32 size, u8* out) {
   code_ = codes_ + plane;
   if (is_constant(data, size)) return write_constant_stream(*data, out);
   const Probe probe = probe_stream(data, size);
   if (probe.noise) return write_raw_stream(data, size, out);
-
   ScannedStream stream = {data, size, data, size, plane_runs_, 0};
+  if (!probe.runs) return write_without_runs(stream, out);
+
   Histogram counts = {};
-  if (probe.runs) {
-    const RunScan scan = scan_runs(data, size, plane_literals_, plane_runs_, &counts);
-    const ScannedStream with_runs = {
-        data, size, plane_literals_, scan.literal_count, plane_runs_, scan.run_count};
-    if (scan.literal_count <
-        kMinHuffmanLiterals) {  // as bytedelta makes of a nearly constant plane
-      code_->forget();
-      prepare_runs(plane_runs_, scan.run_count, 1);
-      return write(with_runs, out);
-    }
-    const Histogram literals = count_bytes(plane_literals_, scan.literal_count);
-    for (u32 symbol = 0; symbol < 256; symbol++) counts[symbol] += literals[symbol];
-    if (huffman_cost(literals) + u64(scan.run_count) * kRunCost < huffman_cost(counts)) {
-      stream = with_runs;
-      counts = literals;
-    }
-  } else {
-    if (size >= 3 * kHistogramSampleBytes) {
-      if (u8* const end = write_from_sample(stream, out)) return end;
-    }
-    counts = count_bytes(data, size);
+  const RunScan scan = scan_runs(data, size, plane_literals_, plane_runs_, &counts);
+  const ScannedStream with_runs = {data,        size,          plane_literals_, scan.literal_count,
+                                   plane_runs_, scan.run_count};
+  if (scan.literal_count < kMinHuffmanLiterals) {  // as bytedelta makes of a nearly constant plane
+    code_->forget();
+    prepare_runs(plane_runs_, scan.run_count, 1);
+    return write(with_runs, out);
+  }
+  const Histogram literals = count_bytes(plane_literals_, scan.literal_count);
+  for (u32 symbol = 0; symbol < 256; symbol++) counts[symbol] += literals[symbol];
+  if (huffman_cost(literals) + u64(scan.run_count) * kRunCost < huffman_cost(counts)) {
+    stream = with_runs;
+    counts = literals;
   }
   if (!code_->suits(counts, huffman_cost(counts), false)) code_->build(counts);
   prepare_runs(plane_runs_, stream.run_count, 1);
   return write(stream, out);
+}
+
+u8* StreamEncoder::write_plane(u32 plane, const u8* data, u32 size, const CopyEncoder& copies,
+                               u8* out) {
+  code_ = codes_ + plane;
+  if (is_constant(data, size)) return write_constant_stream(*data, out);
+  const u32 count = copies.take_literals(data, size, plane_literals_);
+  const ScannedStream stream = {data, size, plane_literals_, count, nullptr, 0, &copies};
+  const Probe probe = probe_stream(plane_literals_, count);
+  if (probe.noise) code_->forget();
+  u8* const end = probe.noise ? write(stream, out) : write_without_runs(stream, out);
+  if (!probe.runs || !probe_stream(data, size).runs) return end;
+  // A stream has copies or runs, and either may do better.
+  u8* const other_end = write_plane(plane, data, size, other_form_);
+  return other_end - other_form_ < end - out ? std::copy(other_form_, other_end, out) : end;
 }
 
 }  // namespace gpuarr

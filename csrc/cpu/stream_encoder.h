@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../format/chunk.h"
+#include "copies.h"
 #include "huffman_code.h"
 
 namespace gpuarr {
@@ -18,6 +19,7 @@ struct ScannedStream {
   u32 literal_count;
   const CodedRun* runs;
   u32 run_count;
+  const CopyEncoder* copies = nullptr;  // in the place of runs
 };
 
 class StreamEncoder {
@@ -30,6 +32,8 @@ class StreamEncoder {
   // One stream, in whichever form is smallest. It repeats the code of the same plane in the block
   // before where that is about as good, which spares both sides building one.
   u8* write_plane(u32 plane, const u8* data, u32 size, u8* out);
+  // The same, for a plane of a block that has copies.
+  u8* write_plane(u32 plane, const u8* data, u32 size, const CopyEncoder& copies, u8* out);
   // Forgets the planes so far, so that a chunk's bytes depend on that chunk alone.
   void start_chunk();
   void fetch_meanwhile(Lookahead ahead) { ahead_ = ahead; }
@@ -38,6 +42,7 @@ class StreamEncoder {
   // A sample that misses a symbol wastes as much time as several good ones save.
   static constexpr int kMissPenalty = 3, kFirstCredit = 2 * kMissPenalty;
 
+  u8* write_without_runs(const ScannedStream& stream, u8* out);
   u8* write_from_sample(const ScannedStream& stream, u8* out);
   void prepare_runs(const CodedRun* runs, u32 run_count, u32 streams);
   u8* write_literals(const u8* literals, u32 count, u8* out);
@@ -50,6 +55,7 @@ class StreamEncoder {
   RunTables run_tables_;
   u8 plane_literals_[kMaxStreamBytes + kLiteralSlack];
   CodedRun plane_runs_[kMaxRuns];
+  u8 other_form_[kMaxStreamBytes + kEncoderSlack];
 };
 
 }  // namespace gpuarr

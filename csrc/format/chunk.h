@@ -21,12 +21,14 @@ constexpr u8 kUnsplitFlag = 0x10;
 
 enum class Recipe : u32 { raw, runs, planes, general };
 
+// As a coding of gpuarr's own, `general` is `planes` with the copies of cpu/copies.h.
 struct Coding {
   Recipe recipe;
   u32 element_bytes;  // Blosc2's type size
   bool delta;
 
-  GPUARR_SHARED u32 streams() const { return recipe == Recipe::planes ? element_bytes : 1; }
+  GPUARR_SHARED bool has_planes() const { return recipe >= Recipe::planes; }
+  GPUARR_SHARED u32 streams() const { return has_planes() ? element_bytes : 1; }
 };
 
 // A chunk's bytes, in C order, are `strips` equal strips. Each strip is cut into blocks, and its
@@ -77,9 +79,9 @@ GPUARR_SHARED void write_chunk_sizes(u32 block_bytes, u32 blocks, u32 stored_byt
   store_le<4>(header + 12, stored_bytes);
 }
 
-// All of the Blosc2 header but its sizes, for any recipe but `general`.
+// All of the Blosc2 header but its sizes.
 GPUARR_SHARED void write_blosc_header(const Coding& coding, u8* header) {
-  const bool planes = coding.recipe == Recipe::planes;
+  const bool planes = coding.has_planes();
   for (u32 i = 16; i < kBloscHeaderBytes; i++) header[i] = 0;
   header[0] = 5;                                    // chunk format
   header[1] = 1;                                    // codec format

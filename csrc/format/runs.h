@@ -61,6 +61,42 @@ GPUARR_SHARED constexpr CodeRange repeats_range(u32 code) {
 
 enum TableMode : u32 { kConstantTable = 1, kDescribedTable = 2 };
 
+// Builds `encoder` for about `runs` codes with these counts, and describes it at `at`.
+GPUARR_SHARED TableMode describe_table(const u32* counts, u32 codes, u32 runs, FseShares& shares,
+                                       FseEncoder& encoder, u8*& at) {
+  u32 distinct = 0, last = 0;
+  for (u32 code = 0; code < codes; code++) {
+    if (counts[code]) distinct++, last = code;
+  }
+  if (distinct == 1) {
+    encoder.build_constant(*at++ = u8(last));
+    return kConstantTable;
+  }
+  const u32 wanted = larger(top_bit(runs / 2 + 1), top_bit(distinct) + 2);
+  share_states(counts, codes, smaller(larger(wanted, kMinFseLog), kMaxFseLog), shares);
+  encoder.build(shares);
+  at = write_shares(shares, at);
+  return kDescribedTable;
+}
+
+// Returns the bytes read, of `size` > 0, or 0 if the table is invalid.
+GPUARR_SHARED u32 read_table(u32 mode, const u8* data, u32 size, u32 codes, FseShares& shares,
+                             FseDecoder& out) {
+  if (mode == kConstantTable && data[0] < codes) {
+    out.build_constant(data[0]);
+    return 1;
+  }
+  const u32 used = mode == kDescribedTable ? read_shares(data, size, codes, kMaxFseLog, shares) : 0;
+  if (used) out.build(shares);
+  return used;
+}
+
+GPUARR_SHARED u8* write_run_count(u32 count, u8* out) {
+  if (count >= 128) *out++ = u8(128 + (count >> 8));
+  *out++ = u8(count);
+  return out;
+}
+
 // The code tables for the runs of one stream, or of several that repeat the same tables.
 struct RunTables {
   FseEncoder literals, repeats;
@@ -72,37 +108,21 @@ struct RunTables {
   GPUARR_SHARED void build(const u32* literal_counts, const u32* repeat_counts,
                            u32 runs_per_stream) {
     u8* at = description + 1;
-    const u32 literal_mode = describe(literal_counts, kLiteralCodes, runs_per_stream, literals, at);
+    const u32 literal_mode =
+        describe_table(literal_counts, kLiteralCodes, runs_per_stream, shares, literals, at);
     *at++ = 0;  // the one offset code: "the last offset again", which starts as 1
-    const u32 repeat_mode = describe(repeat_counts, kRepeatCodes, runs_per_stream, repeats, at);
+    const u32 repeat_mode =
+        describe_table(repeat_counts, kRepeatCodes, runs_per_stream, shares, repeats, at);
     description[0] = u8(literal_mode << 6 | kConstantTable << 4 | repeat_mode << 2);
     description_bytes = u32(at - description);
   }
 
   // Writes the count and the tables. The bit stream follows them.
   GPUARR_SHARED u8* write_header(u32 run_count, u8* out) const {
-    if (run_count >= 128) *out++ = u8(128 + (run_count >> 8));
-    *out++ = u8(run_count);
+    out = write_run_count(run_count, out);
     if (!run_count) return out;
     for (u32 i = 0; i < description_bytes; i++) out[i] = description[i];
     return out + description_bytes;
-  }
-
- private:
-  GPUARR_SHARED u32 describe(const u32* counts, u32 codes, u32 runs, FseEncoder& encoder, u8*& at) {
-    u32 distinct = 0, last = 0;
-    for (u32 code = 0; code < codes; code++) {
-      if (counts[code]) distinct++, last = code;
-    }
-    if (distinct == 1) {
-      encoder.build_constant(*at++ = u8(last));
-      return kConstantTable;
-    }
-    const u32 wanted = larger(top_bit(runs / 2 + 1), top_bit(distinct) + 2);
-    share_states(counts, codes, smaller(larger(wanted, kMinFseLog), kMaxFseLog), shares);
-    encoder.build(shares);
-    at = write_shares(shares, at);
-    return kDescribedTable;
   }
 };
 
@@ -168,24 +188,12 @@ struct RunDecoders {
   // Reads the tables that follow the count. Returns their size, or 0 if they are invalid.
   GPUARR_SHARED u32 read(const u8* data, u32 size) {
     if (size < 4 || (data[0] & 0x33) != kConstantTable << 4) return 0;
-    const u32 first = read_table(data[0] >> 6, data + 1, size - 1, kLiteralCodes, literals);
+    const u32 first = read_table(data[0] >> 6, data + 1, size - 1, kLiteralCodes, shares, literals);
     if (!first || first + 2 >= size || data[1 + first] != 0) return 0;
     const u32 used = 2 + first;
     const u32 second =
-        read_table(data[0] >> 2 & 3, data + used, size - used, kRepeatCodes, repeats);
+        read_table(data[0] >> 2 & 3, data + used, size - used, kRepeatCodes, shares, repeats);
     return second ? used + second : 0;
-  }
-
- private:
-  GPUARR_SHARED u32 read_table(u32 mode, const u8* data, u32 size, u32 codes, FseDecoder& out) {
-    if (mode == kConstantTable && data[0] < codes) {
-      out.build_constant(data[0]);
-      return 1;
-    }
-    const u32 used =
-        mode == kDescribedTable ? read_shares(data, size, codes, kMaxFseLog, shares) : 0;
-    if (used) out.build(shares);
-    return used;
   }
 };
 

@@ -124,6 +124,7 @@ void copy(nb::handle from, nb::handle to) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
+  m.attr("MAX_STREAM_BYTES") = kMaxStreamBytes;
   bind_types(m);
   bind_encoding(m);
   bind_decoding(m);

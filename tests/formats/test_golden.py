@@ -10,6 +10,7 @@ import gpuarr
 from tests.golden.contents import (
     ATTRS,
     CHECKPOINT,
+    COPIES,
     EDITED,
     FORMAT_1,
     OWN_STRUCTURES,
@@ -17,6 +18,7 @@ from tests.golden.contents import (
     csr_parts,
     edited,
     many,
+    repeated_rows,
     state,
 )
 from tests.support.trees import assert_same_tree
@@ -97,6 +99,11 @@ def test_a_checkpoint_loads_whole():
     assert_same_tree(loaded, state())
     assert loaded["model"]["w"] is loaded["model"]["tied"]
     gpuarr.verify(GOLDEN / CHECKPOINT)
+
+
+def test_a_file_with_copies_of_our_own_loads_whole():
+    assert_rows(gpuarr.load(GOLDEN / COPIES, device="cpu"), repeated_rows())
+    gpuarr.verify(GOLDEN / COPIES)
 
 
 def test_a_file_with_structures_of_our_own_loads_whole_and_can_be_edited(tmp_path):

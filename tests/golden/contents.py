@@ -118,3 +118,15 @@ def many():
     """Enough for a heap of two blocks, a tree of two levels, and an index's secondary block."""
     named = {f"a group/a rather long name, {n}": np.array(n, "<i2") for n in range(60)}
     return mapping() | named | {"thin": noise(250, "<i4")}
+
+
+COPIES = "format-1-copies/repeated-rows.h5"
+
+
+def repeated_rows():
+    """Planes of noise and of few symbols, without and with bytedelta, before flat padding."""
+    picks = noise(60) % 24
+    return {
+        "plain": (noise(24 * 100, "<u4") >> 5).reshape(24, 100)[picks],
+        "bytedelta": np.cumsum(noise(24 * 300).reshape(24, 300) % 50, axis=1).astype("<u2")[picks],
+    }

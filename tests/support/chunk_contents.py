@@ -33,6 +33,15 @@ def _rare_outliers(rng, size):
     return data
 
 
+def _repeated_rows(rng, size):
+    """48 bytes are whole elements of every size. Rows may be near the shortest copy, or overlap."""
+    width = 48 * int(rng.choice([1, 2, 5, 25, 700])) + int(rng.choice([0, 0, 0, 1]))
+    rows, name = int(rng.choice([1, 2, 9, 200])), rng.choice(["noise", "floats", "ramp", "sparse"])
+    rows = min(rows, size // width + 1)
+    table = make_bytes(name, rng, rows * width).reshape(rows, width)
+    return table[rng.integers(0, rows, size // width + 1)].ravel()[:size]
+
+
 def _patchwork(rng, size):
     makers = [make for make in CONTENTS.values() if make is not _patchwork]
     return np.concatenate([rng.choice(makers)(rng, size // 5 + 1) for _ in range(5)])[:size]
@@ -56,6 +65,7 @@ CONTENTS = {
     "sparse": _sparse,
     "floats": _typed(lambda rng, count: rng.standard_normal(count, np.float32)),
     "ramp": _typed(lambda rng, count: np.cumsum(rng.integers(0, 9, count))),
+    "repeated rows": _repeated_rows,
     "patchwork": _patchwork,
 }
 
@@ -82,4 +92,6 @@ def codings(layout, data):
         _native.Coding(recipe.runs, layout.type_bytes, False),
         _native.Coding(recipe.planes, layout.pixel_bytes, False),
         _native.Coding(recipe.planes, layout.pixel_bytes, True),
+        _native.Coding(recipe.general, layout.pixel_bytes, False),
+        _native.Coding(recipe.general, layout.pixel_bytes, True),
     ]

@@ -90,7 +90,7 @@ def _try_general(
     layout = _native.ChunkLayout(whole.item_bytes, whole.pixel_bytes, size, size, 1)
     block = stock.padded_blocks(data[whole.block_start(choice.sample_block) :][:size], layout)
     sizes: dict[bool | None, float] = {}
-    if choice.coding.recipe != _native.Recipe.general:
+    if size <= _native.MAX_STREAM_BYTES:
         sizes[None] = _GENERAL_SIZE_LIMIT * _native.encode(
             layout, choice.coding, 0, 0, block, spare
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuarr._native import ChunkLayout
+from gpuarr._native import MAX_STREAM_BYTES, ChunkLayout
 from gpuarr.devices.kernels import load_module
 
 # One chunk of a batch. `stored` and `target` are byte offsets in the batch's input and output,
@@ -31,7 +31,6 @@ _THREADS = 128
 _CHUNK_PLAN_BYTES = 16
 _BLOCK_PLAN_BYTES = 256
 _MAX_PLANES = 16
-_MAX_STREAM_BYTES = 128 << 10
 _VECTOR_BYTES = 16
 
 
@@ -62,7 +61,7 @@ def scratch_bytes(layout: ChunkLayout, chunks: int) -> int:
 
 def _area_bytes(layout: ChunkLayout) -> int:
     """Room for a block's planes, each of which starts at a whole vector."""
-    if layout.block_bytes > _MAX_STREAM_BYTES:
+    if layout.block_bytes > MAX_STREAM_BYTES:
         return 0  # such blocks are raw or constant
     return aligned(layout.block_bytes) + _MAX_PLANES * _VECTOR_BYTES
 

@@ -45,6 +45,18 @@ Bytes make_data(u32 size) {
   return Bytes(data.begin(), data.begin() + size);
 }
 
+// Repeats stretches of elements, from any distance and of lengths around every limit.
+void add_copies(Bytes& data, u32 item) {
+  const u32 count = u32(data.size()) / item, longest = 32u << below(13), gap = 1u << below(18);
+  const u32 farthest = 1u << below(18);
+  for (u32 at = 1 + below(gap); at < count; at += below(gap)) {
+    const u32 distance = item * (1 + below(smaller(at, farthest)));
+    const u32 end = smaller(count, at + 24 + below(longest));
+    for (u32 i = at * item; i < end * item; i++) data[i] = data[i - distance];
+    at = end;
+  }
+}
+
 // Headers and tables lie at a stream's start, and the run tables near its end.
 Bytes mutate(Bytes bytes) {
   for (u32 edits = 1 + below(3); edits--;) {
@@ -152,12 +164,14 @@ int main(int count, char** arguments) {
     const u32 most_items = (kMaxStreamBytes >> below(9)) / item;
     const u32 size = item * (below(4) ? 1 + below(most_items) : most_items);
     const ChunkLayout layout = {item, item, size, size, 1};
-    const Bytes data = make_data(size);
+    Bytes data = make_data(size);
+    const bool has_copies = !below(3);
+    if (has_copies) add_copies(data, item);
     const Coding codings[] = {choose_coding(layout, data.data(), size).coding,
                               {Recipe::runs, item, false},
                               {Recipe::planes, item, false},
                               {Recipe::planes, item, true}};
-    const Coding coding = codings[below(4)];
+    const Coding coding = has_copies ? Coding{Recipe::general, item, !below(3)} : codings[below(4)];
     Bytes chunk(encode_capacity(layout));
     chunk.resize(encode_chunk(layout, coding, {1, 2}, data.data(), size, chunk.data()));
     digest = crc_advance(digest, 8) ^ kernels().crc32c(chunk.data(), chunk.size()) ^

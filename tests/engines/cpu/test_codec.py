@@ -1,5 +1,7 @@
 """The native encoder against the stock decoders, and the native decoder against the source."""
 
+import contextlib
+import inspect
 import zlib
 
 import blosc2
@@ -32,13 +34,19 @@ def encode(layout, coding, data):
     return out[: _native.encode(layout, coding, SALT, 0, data, out)].tobytes()
 
 
-def read(file, layout, ranges, size, *, zeroed=False, verify=True):
+def read(
+    file, layout, ranges, size, *, zeroed=False, verify=True, decode_stock=stock.decompress_into
+):
     out = np.full(size, 0 if zeroed else 0xEE, np.uint8)
     file.seek(0)
     stored = np.fromfile(file, np.uint8) if size % 2 else file.fileno()  # each way, by chance
     reader = _native.Reader(layout, SALT, stored, np.zeros(1, np.int64), verify)
-    _native.decode_batch([(reader, np.array(ranges, np.int64), out, zeroed)], stock.decompress_into)
+    _native.decode_batch([(reader, np.array(ranges, np.int64), out, zeroed)], decode_stock)
     return out
+
+
+def no_stock(chunk, out):
+    return False
 
 
 @pytest.fixture
@@ -74,7 +82,14 @@ def test_every_decoder_restores_what_every_kernel_set_encodes(name, file, each_k
             store(file, chunk)
             for _ in each_kernel_set():
                 for zeroed in (False, True):
-                    out = read(file, layout, [[0, len(data), 0]], len(data), zeroed=zeroed)
+                    out = read(
+                        file,
+                        layout,
+                        [[0, len(data), 0]],
+                        len(data),
+                        zeroed=zeroed,
+                        decode_stock=no_stock,
+                    )
                     assert np.array_equal(out, data)
 
 
@@ -102,7 +117,7 @@ def test_ranges_may_overlap_and_come_in_any_order(file):
             assert np.array_equal(read(file, layout, ranges, sizes.sum()), expected)
 
 
-@pytest.mark.parametrize("name", ["sparse", "runs", "all symbols", "patchwork"])
+@pytest.mark.parametrize("name", ["sparse", "runs", "all symbols", "repeated rows", "patchwork"])
 def test_damage_is_reported_and_is_harmless_without_checksums(name, file):
     for rng, layout, data in cases(name, 12):
         everything = [[0, layout.strip_bytes * layout.strips, 0]]
@@ -119,6 +134,50 @@ def test_damage_is_reported_and_is_harmless_without_checksums(name, file):
                 assert len(read(file, layout, everything, len(data), verify=False)) == len(data)
             except (_native.Damage, _native.NewerSubset):
                 continue
+
+
+@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize("item", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize("width", [90, 101, 128])
+def test_repeated_rows_take_little_room_whatever_their_width(width, item, delta):
+    rng = np.random.default_rng(width)
+    table = rng.integers(0, 256, (20, width * item), np.uint8)
+    data = np.concatenate([table, table[rng.integers(0, 20, 40)]]).ravel()
+    layout = _native.ChunkLayout(item, item, len(data), len(data), 1)
+    chunk = encode(layout, _native.Coding(_native.Recipe.general, item, delta), data)
+    assert len(chunk) < 0.45 * len(data)  # a third, and the few that the search misses
+
+
+def test_what_our_decoder_accepts_of_changed_copies_is_what_zstd_makes_of_them(file):
+    rng, accepted = np.random.default_rng(0), 0
+    for _ in range(20):
+        table = rng.integers(0, 256, (3, rng.integers(90, 200)), np.uint8)
+        data = np.concatenate([table[row][rng.integers(9) :] for row in rng.integers(0, 3, 12)])
+        layout = _native.ChunkLayout(1, 1, len(data), len(data), 1)
+        chunk = encode(layout, _native.Coding(_native.Recipe.general, 1, False), data)
+        for bit in range(8 * 40):  # the sequences are at the end
+            changed = bytearray(chunk)
+            changed[-1 - bit // 8] ^= 1 << bit % 8
+            store(file, changed)
+            with contextlib.suppress(_native.Damage):
+                everything = [[0, len(data), 0]]
+                out = read(file, layout, everything, len(data), verify=False, decode_stock=no_stock)
+                assert out.tobytes() == blosc2.decompress2(bytes(changed))
+                accepted += 1
+    assert accepted > 500
+
+
+def test_a_general_chunk_may_hold_any_zstd_under_the_header_that_we_write(file):
+    data = np.frombuffer(inspect.getsource(contextlib).encode()[:16_000], np.uint8)
+    layout = _native.ChunkLayout(4, 4, 4000, len(data), 1)
+    ours = encode(layout, _native.Coding(_native.Recipe.general, 4, False), data)
+    theirs = bytearray(stock.compress(data, layout, "zstd", 1, True))
+    theirs[:4], theirs[16:32] = ours[:4], ours[16:32]
+    out = np.empty(layout.capacity, np.uint8)
+    store(file, out[: stock.adopt(bytes(theirs), layout, SALT, 0, len(data), out)].tobytes())
+    assert np.array_equal(read(file, layout, [[0, len(data), 0]], len(data)), data)
+    with pytest.raises(_native.Damage):
+        read(file, layout, [[0, len(data), 0]], len(data), decode_stock=no_stock)
 
 
 def test_reads_outside_the_buffers_are_refused(file):

@@ -35,6 +35,22 @@ def test_each_kind_of_array_gets_its_recipe(workload, recipe, tmp_path):
     assert recipes(WORKLOADS[workload](3), tmp_path / "a.h5") == {recipe}
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i8"])
+def test_rows_that_repeat_now_and_then_shrink_and_load_without_stock_zstd(
+    dtype, tmp_path, monkeypatch
+):
+    rng, path = np.random.default_rng(0), tmp_path / "a.h5"
+    rows = (rng.standard_normal((12_000, 200)) * 30).astype(dtype)
+    gpuarr.save(rows, path)
+    distinct_bytes = path.stat().st_size
+    for row in np.flatnonzero(rng.random(len(rows)) < 0.25):
+        rows[row] = rows[row - rng.integers(1, 9)]
+    assert recipes(rows, path) == {"general"}
+    assert path.stat().st_size < 0.8 * distinct_bytes
+    monkeypatch.delattr("gpuarr.engines.cpu.stock.library")
+    assert np.array_equal(gpuarr.load(path, "cpu"), rows)
+
+
 def test_text_goes_to_stock_zstd(tmp_path):
     with open(contextlib.__file__, "rb") as source:
         assert recipes(np.frombuffer(source.read(), np.uint8), tmp_path / "a.h5") == {"general"}
