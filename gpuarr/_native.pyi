@@ -148,8 +148,10 @@ def adopt(
 def round_floats(
     data: _Buffer, item_bytes: int, mantissa_bits: int, dropped: int, out: _Buffer, /
 ) -> None: ...
-def pad_rows(source: _Buffer, spans: _Buffer, pad: int, out: _Buffer, /) -> None:
-    """`spans` has int64 rows of (start, size). Each opens a row of `out`; `pad` fills the rest."""
+def pad_rows(
+    source: _Buffer, starts: _Buffer, lengths: _Buffer, step_bytes: int, pad: int, out: _Buffer, /
+) -> None:
+    """Spans are int64, in steps. Each opens a row of `out`, and the byte `pad` fills the rest."""
 
 def copy(source: _Buffer, target: _Buffer, /) -> None:
     """Arrays of one shape and item size, with any strides, that do not overlap."""

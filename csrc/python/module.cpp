@@ -2,6 +2,7 @@
 #include <fcntl.h>
 
 #include <cerrno>
+#include <optional>
 #include <system_error>
 
 #include "../cpu/choice.h"
@@ -88,10 +89,23 @@ void bind_types(nb::module_& m) {
       .def("block_of", &ChunkLayout::block_of);
 }
 
-// Releasing the GIL for a small buffer costs more than the checksum does.
+// Releasing the GIL for a smaller buffer costs more than the work on it does.
+constexpr size_t kWorthReleasingBytes = 128 << 10;
+
+void pad_spans(nb::handle source, nb::handle span_starts, nb::handle span_lengths,
+               size_t step_bytes, u8 pad, nb::handle target) {
+  const Bytes data(source), starts(span_starts), lengths(span_lengths), out(target, PyBUF_WRITABLE);
+  require(starts.size() == lengths.size(), "each start needs a length");
+  const Spans spans = {starts.items<i64>(), lengths.items<i64>(), starts.size() / sizeof(i64),
+                       step_bytes};
+  std::optional<ReleasedGil> released;
+  if (out.size() >= kWorthReleasingBytes) released.emplace();
+  pad_rows(data.data(), data.size(), spans, pad, out.data(), out.size());
+}
+
 u32 checksum(u32 (*function)(const u8*, size_t), nb::handle source) {
   const Bytes data(source);
-  if (data.size() < 128 << 10) return function(data.data(), data.size());
+  if (data.size() < kWorthReleasingBytes) return function(data.data(), data.size());
   const ReleasedGil released;
   return function(data.data(), data.size());
 }
@@ -128,13 +142,7 @@ NB_MODULE(_native, m) {
   bind_types(m);
   bind_encoding(m);
   bind_decoding(m);
-  m.def("pad_rows", [](nb::handle source, nb::handle span_rows, u8 pad, nb::handle target) {
-    const Bytes data(source), spans(span_rows), out(target, PyBUF_WRITABLE);
-    const Span* const items = spans.items<Span>();
-    const ReleasedGil released;
-    pad_rows(data.data(), data.size(), items, spans.size() / sizeof(Span), pad, out.data(),
-             out.size());
-  });
+  m.def("pad_rows", &pad_spans);
   m.def("crc32c", [](nb::handle data) { return checksum(kernels().crc32c, data); });
   m.def("fletcher32", [](nb::handle data) { return checksum(kernels().fletcher32, data); });
   m.def("lookup3", [](nb::handle data) { return checksum(lookup3, data); });

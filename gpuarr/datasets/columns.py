@@ -207,8 +207,8 @@ class _RaggedRows:
         shape = (len(indices), longest, *self._bits.shape[1:])
         if len(pad_bytes := set(pad.tobytes())) == 1:  # as for 0 and -1
             padded = allocate(shape, pad.dtype)
-            spans = np.column_stack([starts, lengths]) * step_bytes(self._column.values)
-            _native.pad_rows(self._bits, spans, pad_bytes.pop(), padded)
+            step = self._column.step_bytes
+            _native.pad_rows(self._bits, starts, lengths, step, pad_bytes.pop(), padded)
         elif self._is_long(lengths):
             padded = allocate(shape, pad.dtype)
             for target, row in zip(padded, self._slices(starts, lengths), strict=True):

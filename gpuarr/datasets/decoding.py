@@ -5,6 +5,7 @@ cache. A decoder follows just behind it, and finds them there.
 """
 
 import contextlib
+import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from gpuarr.formats.own_arrays import Blosc2Array, CheckedArray
 from gpuarr.layout.grid import CHUNK_BYTES
 from gpuarr.layout.selection import Selection, everything
 from gpuarr.process import CallerNeeded
+from gpuarr.storage.source import ByteSource
 from gpuarr.threads import Scheduler, Task
 
 _READ_BYTES = 256 << 10  # stays in a core's cache
@@ -78,17 +80,25 @@ def affordable_threads(arrays: Iterable[StoredArray]) -> int:
 
 def cache_chunk(array: CheckedArray, chunk: int) -> None:
     """Read a chunk's stored bytes, and drop them. Reporting damage is left to its decoder."""
-    start, scratch = int(array.index.offsets[chunk]), np.empty(_READ_BYTES, np.uint8).data
+    start = int(array.index.offsets[chunk])
     try:
         if array.index.sizes is not None:
             stop = start + int(array.index.sizes[chunk])
         else:
             assert isinstance(array, Blosc2Array)
             stop = start + array.head(chunk).stored_bytes
-        steps = range(start, min(stop, array.file.size()), _READ_BYTES)
-        array.file.read_ranges((at, scratch[: stop - at]) for at in steps)
+        _read_and_drop(array.file, start, min(stop, array.file.size()))
     except (OSError, OverflowError, CorruptFileError):
         pass
+
+
+def _read_and_drop(file: ByteSource, start: int, stop: int) -> None:
+    assert file.descriptor is not None
+    # This copies nothing. Only Linux allows it, and not on every file system.
+    with contextlib.suppress(OSError), open(os.devnull, "wb", 0) as sink:
+        start += os.sendfile(sink.fileno(), file.descriptor, start, max(1, stop - start))
+    scratch = np.empty(_READ_BYTES, np.uint8).data
+    file.read_ranges((at, scratch[: stop - at]) for at in range(start, stop, _READ_BYTES))
 
 
 def _chunks_worth_caching(piece: Piece) -> range | None:
