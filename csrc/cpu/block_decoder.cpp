@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "copies.h"
 #include "kernels.h"
 
 namespace gpuarr {
@@ -102,8 +101,8 @@ bool BlockDecoder::decode_frame(const u8* data, u32 frame_bytes, u8* out, u32 si
     table_bytes = run_tables_.read(tables, available);
     runs_source_.remember(tables, table_bytes);
     if (!table_bytes) {
-      return may_copy &&
-             expand_copies(tables, available, run_count, literals, frame.literal_count, out, size);
+      return may_copy && copies_.expand(data + frame.runs, frame_bytes - frame.runs, literals,
+                                        frame.literal_count, out, size);
     }
   }
   RunExpander expander = {literals, literals + frame.literal_count, out, out + size, zeroed};

@@ -3,6 +3,7 @@
 
 #include "../format/chunk.h"
 #include "../format/runs.h"
+#include "copies.h"
 #include "huffman_loops.h"
 
 namespace gpuarr {
@@ -39,6 +40,7 @@ class BlockDecoder {
   Described runs_source_;
   DescriptionReader description_;
   RunDecoders run_tables_;
+  CopyDecoder copies_;
   u8 literals_[kMaxStreamBytes];
   alignas(64) u8 planes_[kMaxStreamBytes];
 };

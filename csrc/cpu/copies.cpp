@@ -144,16 +144,18 @@ u32 CopyEncoder::take_literals(const u8* plane, u32 count, u8* literals) const {
 
 u8* CopyEncoder::write(u8* out) const { return std::copy_n(section_, section_bytes_, out); }
 
-bool expand_copies(const u8* section, u32 section_bytes, u32 count, const u8* literals,
-                   u32 literal_count, u8* out, u32 size) {
-  if (!section_bytes || section[0] & 3) return false;
+bool CopyDecoder::read(const u8* section, u32 section_bytes) {
+  source_.clear();
+  u32 count = 0, used = read_run_count(section, section_bytes, count);
+  if (!used || used == section_bytes) return false;
+  const u32 modes = section[used++];
+  if (modes & 3) return false;
   FseShares shares;
   FseDecoder tables[kFields];
-  u32 used = 1;
   for (u32 field = 0; field < kFields; field++) {
     if (used >= section_bytes) return false;
-    const u32 bytes = read_table(section[0] >> (6 - 2 * field) & 3, section + used,
-                                 section_bytes - used, kCodes[field], shares, tables[field]);
+    const u32 bytes = read_table(modes >> (6 - 2 * field) & 3, section + used, section_bytes - used,
+                                 kCodes[field], shares, tables[field]);
     if (!bytes) return false;
     used += bytes;
   }
@@ -161,24 +163,38 @@ bool expand_copies(const u8* section, u32 section_bytes, u32 count, const u8* li
   u32 states[kFields];
   for (u32 field = 0; field < kFields; field++) states[field] = reader.read(tables[field].log);
 
-  u32 done = 0;
-  for (u32 i = 0; i < count; i++) {
-    const auto code = [&](Field field) { return tables[field].states[states[field]].symbol; };
-    const auto value = [&](CodeRange range) { return range.base + reader.read(range.bits); };
+  const auto code = [&](Field field) { return tables[field].states[states[field]].symbol; };
+  const auto value = [&](CodeRange range) { return range.base + reader.read(range.bits); };
+  copies_.resize(count);
+  for (Copy& copy : copies_) {
     const u32 biased = value({1u << code(kDistance), code(kDistance)});
-    const u32 length = value(repeats_range(code(kLength)));
-    const u32 taken = value(literals_range(code(kLiterals)));
-    if (i + 1 < count) {
-      for (const Field field : {kLiterals, kLength, kDistance})
-        states[field] = tables[field].advance(states[field], reader);
-    }
-    if (taken > literal_count || taken + length > size - done) return false;
-    if (biased <= kDistanceBias || biased - kDistanceBias > done + taken) return false;
+    if (biased <= kDistanceBias) return false;
+    copy.distance = biased - kDistanceBias;
+    copy.length = value(repeats_range(code(kLength)));
+    copy.literals = value(literals_range(code(kLiterals)));
+    if (&copy == &copies_.back()) break;
+    for (const Field field : {kLiterals, kLength, kDistance})
+      states[field] = tables[field].advance(states[field], reader);
+  }
+  if (reader.remaining) return false;
+  source_.assign(section, section + section_bytes);
+  return true;
+}
+
+bool CopyDecoder::expand(const u8* section, u32 section_bytes, const u8* literals,
+                         u32 literal_count, u8* out, u32 size) {
+  const bool is_known =
+      section_bytes && std::equal(section, section + section_bytes, source_.begin(), source_.end());
+  if (!is_known && !read(section, section_bytes)) return false;
+  u32 done = 0;
+  for (const auto [taken, length, distance] : copies_) {
+    if (taken > literal_count || taken + length > size - done || distance > done + taken)
+      return false;
     std::memcpy(out + done, literals, taken);
-    repeat(out + done + taken, biased - kDistanceBias, length);
+    repeat(out + done + taken, distance, length);
     literals += taken, literal_count -= taken, done += taken + length;
   }
-  if (reader.remaining || literal_count != size - done) return false;
+  if (literal_count != size - done) return false;
   std::memcpy(out + done, literals, literal_count);
   return true;
 }

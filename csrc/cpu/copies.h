@@ -3,6 +3,8 @@
 // also takes the short matches that chance puts in a plane, which save little and decode slowly.
 #pragma once
 
+#include <vector>
+
 #include "../format/chunk.h"
 #include "../format/runs.h"
 
@@ -42,9 +44,18 @@ class CopyEncoder {
   u8 section_[kMostTableBytes + kMostCopyBytes * kMaxCopies];
 };
 
-// `section` is a frame's sequences section, after its count. Fills `out`, or returns false. Safe
-// on any input.
-bool expand_copies(const u8* section, u32 section_bytes, u32 count, const u8* literals,
-                   u32 literal_count, u8* out, u32 size);
+// Safe on any input.
+class CopyDecoder {
+ public:
+  // `section` is a frame's sequences section. Fills `out`, or returns false.
+  bool expand(const u8* section, u32 section_bytes, const u8* literals, u32 literal_count, u8* out,
+              u32 size);
+
+ private:
+  bool read(const u8* section, u32 section_bytes);
+
+  std::vector<u8> source_;  // the section that `copies_` came from: the next plane repeats it
+  std::vector<Copy> copies_;
+};
 
 }  // namespace gpuarr

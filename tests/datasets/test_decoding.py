@@ -1,11 +1,16 @@
 """A Loader reads on one thread, in the file's order, and decodes on several."""
 
+import errno
+import os
 import threading
+from itertools import chain
 
+import h5py
 import numpy as np
 import pytest
 
 import gpuarr
+from gpuarr import _native
 from gpuarr.datasets import columns, decoding
 from gpuarr.formats.own_arrays import Blosc2Array
 
@@ -49,3 +54,36 @@ def test_ragged_rows_are_whole_across_chunks(tmp_path, monkeypatch, codec, step)
     (batch,) = gpuarr.Loader(view, shuffle=False)
     found = [row[:n].tolist() for row, n in zip(batch["x"], batch["x_lengths"], strict=True)]
     assert found == [row.tolist() for row in rows[::step]] == [s["x"].tolist() for s in view]
+
+
+@pytest.mark.parametrize("most_sent", [None, 1000, OSError])
+def test_caching_covers_each_chunk_whatever_sendfile_does(tmp_path, monkeypatch, most_sent):
+    x = np.random.default_rng(0).integers(0, 256, (2, 600_000), np.uint8)
+    gpuarr.save(x, tmp_path / "x.h5", chunks=1)
+    loader, covered = gpuarr.Loader(tmp_path / "x.h5", shuffle=False), []
+    with h5py.File(tmp_path / "x.h5") as file:
+        chunks = [file["data"].id.get_chunk_info(number) for number in range(2)]
+    preadv = os.preadv
+
+    def send(sink, source, offset, size):
+        if most_sent is OSError:
+            raise OSError(errno.EINVAL, "not on this file system")
+        covered.append(range(offset, offset + min(size, most_sent or size)))
+        return len(covered[-1])
+
+    def read(source, buffers, offset):
+        covered.append(range(offset, offset + preadv(source, buffers, offset)))
+        return len(covered[-1])
+
+    monkeypatch.setattr(os, "sendfile", send)
+    monkeypatch.setattr(os, "preadv", read)
+    assert np.array_equal(next(iter(loader))["data"], x)
+    stored = [range(chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks]
+    assert list(chain(*covered)) == list(chain(*stored))
+
+
+@pytest.mark.parametrize(("start", "length"), [(-1, 1), (0, -1), (0, 4), (4, 2), (2**62, 1)])
+def test_padding_refuses_a_row_outside_its_source_or_batch(start, length):
+    spans = np.array([start]), np.array([length])
+    with pytest.raises(IndexError, match="outside"):
+        _native.pad_rows(np.zeros(5, "i4"), *spans, 4, 0, np.zeros(3, "i4"))
