@@ -6,7 +6,6 @@
 #include "../format/sampling.h"
 #include "analysis.h"
 #include "chunk_encoder.h"
-#include "copies.h"
 #include "kernels.h"
 #include "scratch.h"
 
@@ -17,8 +16,6 @@ constexpr u32 kMatchWindowBytes = 4096;
 constexpr u32 kMatchSlots = 4096;
 constexpr u32 kMatchCost = 24 * kBit;
 constexpr u32 kMinBytesForGeneral = 16 << 10;  // below this, the saving cannot repay a trial
-// No GPU decodes copies, so they must save about as much as stock zstd would have to.
-constexpr u32 kMostLeftByCopies = kWholeShare - kWholeShare / 14;
 
 struct ChoiceScratch {
   u8 sample[kSampleBytes], sample_planes[kSampleBytes];
@@ -170,13 +167,8 @@ Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled) {
   const u8* const start = data + layout.block_start(block);
   const u32 size = layout.block_filled(block, filled);
   const u64 matched = general_cost(start, size, layout.item_bytes, whole.best, item_costs, scratch);
-  if (best.recipe == Recipe::planes) {
-    const u32 left = share_left_by_copies(best, start, size, kMostLeftByCopies);
-    if (left <= kMostLeftByCopies) {
-      best.recipe = Recipe::general;
-      lowest_cost = lowest_cost * left / kWholeShare;
-    }
-  }
+  if (best.recipe == Recipe::planes && copies_pay(best, start, size)) best.recipe = Recipe::general;
+  // Copies do not raise this bar: the estimate is too rough to say that stock zstd would lose.
   return {best, matched < lowest_cost - lowest_cost / 12, block};
 }
 

@@ -176,16 +176,19 @@ u32 encode_chunk(const ChunkLayout& layout, const Coding& coding, ChunkPlace pla
   return chunk.finish(coding.recipe, filled);
 }
 
-u32 share_left_by_copies(const Coding& coding, const u8* block, u32 size, u32 most) {
+bool copies_pay(const Coding& coding, const u8* block, u32 size) {
+  // No GPU decodes them, so they must save about as much as stock zstd has to.
+  const auto saves_enough = [](u32 left, u32 whole) { return left <= whole - whole / 14; };
   auto& scratch = thread_scratch<EncoderScratch>();
-  if (scratch.copies.find(block, size / coding.element_bytes, coding) > most) return kWholeShare;
+  if (!saves_enough(scratch.copies.find(block, size / coding.element_bytes, coding), kWholeShare))
+    return false;
   u8* const out = scratch.trial.reserve(size + kEncoderSlack);
   const auto stored_bytes = [&](Recipe recipe) {
     scratch.streams.start_chunk();
     const Coding tried = {recipe, coding.element_bytes, coding.delta};
     return u32(write_planes(tried, block, size, scratch, out) - out);
   };
-  return stored_bytes(Recipe::general) * kWholeShare / stored_bytes(Recipe::planes);
+  return saves_enough(stored_bytes(Recipe::general), stored_bytes(Recipe::planes));
 }
 
 u32 adopt_chunk(const ChunkLayout& layout, ChunkPlace place, const u8* stock, size_t stock_bytes,

@@ -19,9 +19,8 @@ size_t encode_capacity(const ChunkLayout& layout);
 u32 encode_chunk(const ChunkLayout& layout, const Coding& coding, ChunkPlace place, const u8* data,
                  u32 filled, u8* out);
 
-// What copies leave of a block's stored size under `planes`, as a share of kWholeShare. It is the
-// whole, without a trial, if they leave a greater share of its elements than `most`.
-u32 share_left_by_copies(const Coding& coding, const u8* block, u32 size, u32 most);
+// Whether a block that suits this `planes` coding should have copies too.
+bool copies_pay(const Coding& coding, const u8* block, u32 size);
 
 // Gives a chunk from stock Blosc2 gpuarr's head. It holds the leading blocks, in order.
 u32 adopt_chunk(const ChunkLayout& layout, ChunkPlace place, const u8* stock, size_t stock_bytes,

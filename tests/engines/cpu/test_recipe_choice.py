@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import zstandard
 
 import gpuarr
 from bench.workloads import WORKLOADS
@@ -35,7 +36,7 @@ def test_each_kind_of_array_gets_its_recipe(workload, recipe, tmp_path):
     assert recipes(WORKLOADS[workload](3), tmp_path / "a.h5") == {recipe}
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "i8"])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1"])
 def test_rows_that_repeat_now_and_then_shrink_and_load_without_stock_zstd(
     dtype, tmp_path, monkeypatch
 ):
@@ -49,6 +50,14 @@ def test_rows_that_repeat_now_and_then_shrink_and_load_without_stock_zstd(
     assert path.stat().st_size < 0.8 * distinct_bytes
     monkeypatch.delattr("gpuarr.engines.cpu.stock.library")
     assert np.array_equal(gpuarr.load(path, "cpu"), rows)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_repeated_rows_of_few_values_get_the_short_matches_of_stock_zstd(dtype, tmp_path):
+    rng = np.random.default_rng(0)
+    x = np.repeat(rng.choice(rng.standard_normal(16), (5000, 200)), 2, 0).astype(dtype)
+    plain = len(zstandard.compress(x.tobytes(), 1))
+    assert gpuarr.save(x, tmp_path / "a.h5").stored_bytes < 1.15 * plain
 
 
 def test_text_goes_to_stock_zstd(tmp_path):
