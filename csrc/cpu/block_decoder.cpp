@@ -79,7 +79,7 @@ bool BlockDecoder::decode_literals(const u8* data, const Frame& frame, u8* out) 
   }
   const u8* quarters[5];
   for (u32 q = 0; q < 5; q++) quarters[q] = data + frame.quarters[q];
-  return kernels().huffman_decode(lookup, quarters, frame.literal_count, out);
+  return kernels().huffman_decode(lookup, quarters, frame.literal_count, upcoming_, out);
 }
 
 bool BlockDecoder::decode_frame(const u8* data, u32 frame_bytes, u8* out, u32 size, bool zeroed,
@@ -121,6 +121,8 @@ bool BlockDecoder::decode(const Coding& coding, const u8* stored, u32 stored_byt
   if (filtered && size > kMaxStreamBytes) return false;
   const u8* planes[kMaxPlanes];
   frames_ = 0;
+  const auto address = reinterpret_cast<uintptr_t>(out);
+  upcoming_ = {address, filtered ? address + size : 0};
   for (u32 plane = 0; plane < streams; plane++) {
     const Stream stream = parse_stream(stored, stored_bytes, count);
     const u8* const body = stored + kSizeFieldBytes;

@@ -37,6 +37,7 @@ class BlockDecoder {
   static constexpr u32 kTables = 4;
   Table tables_[kTables];
   u32 frames_ = 0;
+  Upcoming upcoming_;
   Described runs_source_;
   DescriptionReader description_;
   RunDecoders run_tables_;

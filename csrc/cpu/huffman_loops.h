@@ -141,12 +141,18 @@ struct HuffmanCursor {
 
 // Steps the streams in turn, which hides each lookup's latency, until one of them nears its end.
 template <class... Cursors>
-GPUARR_LOOP void huffman_advance(const u64* table, const u8* in_floor, Cursors&... cursors) {
+GPUARR_LOOP void huffman_advance(const u64* table, const u8* in_floor, Upcoming& upcoming,
+                                 Cursors&... cursors) {
   while (size_t rounds = std::min({cursors.safe_rounds(in_floor)...})) {
     for (; rounds; rounds--) {
 #pragma GCC unroll 5
       for (u32 i = 0; i < kCodesPerWord; i++) (cursors.step(table), ...);
       (cursors.refill(), ...);
+      if (sizeof...(cursors) == 4 && upcoming.at < upcoming.end) {
+        // About what one round's symbols become, where a plane in four is coded.
+        for (u32 line = 0; line < 4; line++, upcoming.at += 64)
+          __builtin_prefetch(reinterpret_cast<const void*>(upcoming.at), 1, 2);
+      }
     }
   }
 }
@@ -166,7 +172,7 @@ GPUARR_LOOP bool huffman_finish(const HuffmanLookup& lookup, HuffmanCursor curso
 }
 
 GPUARR_LOOP bool huffman_decode(const HuffmanLookup& lookup, const u8* const* quarters, u32 count,
-                                u8* out) {
+                                Upcoming& upcoming, u8* out) {
   for (u32 q = 0; q < 4; q++) {
     if (bits_below_mark(quarters[q], u32(quarters[q + 1] - quarters[q])) < 0) return false;
   }
@@ -179,7 +185,7 @@ GPUARR_LOOP bool huffman_decode(const HuffmanLookup& lookup, const u8* const* qu
                          out_at(q + 1)};
   };
   HuffmanCursor a = open(0), b = open(1), c = open(2), d = open(3);
-  huffman_advance(table, in_floor, a, b, c, d);
+  huffman_advance(table, in_floor, upcoming, a, b, c, d);
   // Streams of unlike content end far apart. One that is done moves to the back.
   if (!a.safe_rounds(in_floor))
     std::swap(a, d);
@@ -187,14 +193,14 @@ GPUARR_LOOP bool huffman_decode(const HuffmanLookup& lookup, const u8* const* qu
     std::swap(b, d);
   else if (!c.safe_rounds(in_floor))
     std::swap(c, d);
-  huffman_advance(table, in_floor, a, b, c);
+  huffman_advance(table, in_floor, upcoming, a, b, c);
   if (!a.safe_rounds(in_floor))
     std::swap(a, c);
   else if (!b.safe_rounds(in_floor))
     std::swap(b, c);
-  huffman_advance(table, in_floor, a, b);
+  huffman_advance(table, in_floor, upcoming, a, b);
   if (!a.safe_rounds(in_floor)) std::swap(a, b);
-  huffman_advance(table, in_floor, a);
+  huffman_advance(table, in_floor, upcoming, a);
   return huffman_finish(lookup, a) && huffman_finish(lookup, b) && huffman_finish(lookup, c) &&
          huffman_finish(lookup, d);
 }

@@ -23,6 +23,11 @@ struct Lookahead {
   u32 step = 0;
 };
 
+// Memory that will be written next, to fetch while decoding keeps a core busy.
+struct Upcoming {
+  uintptr_t at = 0, end = 0;
+};
+
 struct Kernels {
   const char* name;
 
@@ -41,7 +46,7 @@ struct Kernels {
                         Lookahead& ahead, u8* out);
   // `quarters` are the five bounds of four bit streams, with 16 readable bytes before the first.
   bool (*huffman_decode)(const HuffmanLookup& lookup, const u8* const* quarters, u32 count,
-                         u8* out);
+                         Upcoming& upcoming, u8* out);
   void (*huffman_prepare)(const u8* lengths, HuffmanLookup& lookup);
 
   u32 (*crc32c)(const u8* data, size_t size);

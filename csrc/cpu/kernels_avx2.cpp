@@ -204,8 +204,8 @@ AVX2 u8* huffman_encode(const u8* symbols, u32 count, const u64* codes, const u6
 }
 
 AVX2 bool huffman_decode(const HuffmanLookup& lookup, const u8* const* quarters, u32 count,
-                         u8* out) {
-  return loops::huffman_decode(lookup, quarters, count, out);
+                         Upcoming& upcoming, u8* out) {
+  return loops::huffman_decode(lookup, quarters, count, upcoming, out);
 }
 
 AVX2 void huffman_prepare(const u8* lengths, HuffmanLookup& lookup) {
