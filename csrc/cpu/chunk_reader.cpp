@@ -110,8 +110,7 @@ std::vector<Cut> cut_ranges(const ChunkTable& table, const Range* ranges, size_t
 // gpuarr's own `general` chunks have the header of `planes`.
 bool needs_stock(const ChunkLayout& layout, const Coding& coding, const u8* header) {
   if (coding.recipe != Recipe::general) return false;
-  const u32 planes = coding.element_bytes;
-  if (!planes || planes > kMaxPlanes || layout.block_bytes % planes) return true;
+  if (!splits_into(layout, coding.element_bytes)) return true;
   u8 own[kBloscHeaderBytes];
   std::memcpy(own, header, sizeof own);
   write_blosc_header(coding, own);

@@ -110,6 +110,10 @@ GPUARR_SHARED u32 stored_block_start(const ChunkLayout& layout, const u8* head, 
   return load32(head + (block < layout.blocks() ? layout.start_field(block) : 12));
 }
 
+GPUARR_SHARED bool splits_into(const ChunkLayout& layout, u32 planes) {
+  return planes && planes <= kMaxPlanes && layout.block_bytes % planes == 0;
+}
+
 // Checks all but the checksum, so that every block can then be found and sized safely.
 GPUARR_SHARED bool parse_head(const ChunkLayout& layout, const u8* head, Head& out) {
   const u8* mark = head + layout.mark_field();
@@ -121,10 +125,8 @@ GPUARR_SHARED bool parse_head(const ChunkLayout& layout, const u8* head, Head& o
   const u32 blocks = layout.blocks();
   if (load32(head + 4) != blocks * layout.block_bytes) return false;
   if (load32(head + 8) != layout.block_bytes || out.filled > layout.chunk_bytes()) return false;
-  if (out.coding.recipe == Recipe::planes) {
-    const u32 planes = out.coding.element_bytes;
-    if (!planes || planes > kMaxPlanes || layout.block_bytes % planes) return false;
-  }
+  if (out.coding.recipe == Recipe::planes && !splits_into(layout, out.coding.element_bytes))
+    return false;
   u32 start = layout.head_bytes();
   if (stored_block_start(layout, head, 0) != start) return false;
   for (u32 block = 1; block <= blocks; block++) {
