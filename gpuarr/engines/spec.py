@@ -33,14 +33,26 @@ def whole_number(value: Any, name: str) -> int:
     return operator.index(value)
 
 
+def _error_bound(value: Any) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"abs_error must be a number, such as 1e-3, not {value!r}")
+    bound = float(value)
+    if not 0 < bound < math.inf:
+        raise ValueError(
+            f"abs_error must be finite and above zero, not {bound}: leave it out for exact values"
+        )
+    return bound
+
+
 @dataclass(frozen=True)
 class Compression:
     codec: str = "auto"
     level: int | None = None
     keep_bits: int | None = None
+    abs_error: float | None = None
 
     @classmethod
-    def parse(cls, codec: Any, level: Any, keep_bits: Any) -> "Compression":
+    def parse(cls, codec: Any, level: Any, keep_bits: Any, abs_error: Any = None) -> "Compression":
         if codec not in CODECS:
             raise ValueError(f"codec must be one of {', '.join(map(repr, CODECS))}, not {codec!r}")
         if codec in _LEVELS:
@@ -52,7 +64,14 @@ class Compression:
             raise ValueError(f'codec="{codec}" has no levels: drop level=, or pass codec="zstd"')
         if keep_bits is not None and (keep_bits := whole_number(keep_bits, "keep_bits")) < 0:
             raise ValueError(f"keep_bits counts mantissa bits, so cannot be {keep_bits}")
-        return cls(codec, level, keep_bits)
+        return cls(codec, level, keep_bits, None if abs_error is None else _error_bound(abs_error))
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.keep_bits is not None or self.abs_error is not None
+
+    def lossless(self) -> "Compression":
+        return Compression(self.codec, self.level)
 
 
 @dataclass(frozen=True)
@@ -166,13 +185,12 @@ def plan_array(
         )
     if math.prod(extent or 1 for extent in shape) * dtype.itemsize > grids.MAX_ARRAY_BYTES:
         raise UnsupportedError(f"{name!r} has shape {shape}, which spans over 1 PiB: reshape it")
-    if compression.keep_bits is not None:
-        if float_format(dtype) is None:
-            compression = Compression(compression.codec, compression.level)
-        elif not dtype.isnative:
-            raise UnsupportedError(
-                f"keep_bits needs native byte order, but {name!r} is {dtype}: convert it first"
-            )
+    if compression.is_lossy and float_format(dtype) is None:
+        compression = compression.lossless()
+    if compression.keep_bits is not None and not dtype.isnative:
+        raise UnsupportedError(
+            f"keep_bits needs native byte order, but {name!r} is {dtype}: convert it first"
+        )
     blocks: Shape
     if not shape:
         chunks = blocks = (1,)
