@@ -110,6 +110,25 @@ def test_what_xarray_wrote(path, engine):
     assert_identical(found["a"], data["a"].values)
 
 
+def test_variables_have_the_names_of_their_dimensions(path):
+    with netcdf.Dataset(path, "w") as file:
+        for name, length in {"t": None, "x": 3, "s": 2}.items():
+            file.createDimension(name, length)
+        file.createGroup("inner").createDimension("q", 2)
+        expected = {
+            "t": ("t",),
+            "packed": ("t", "x"),
+            "x": ("s",),
+            "scalar": (),
+            "inner/q": ("q", "x"),
+            "inner/square": ("x", "x"),
+        }
+        for name, dims in expected.items():
+            file.createVariable(name, "i2", dims, fill_value=-1 if name == "packed" else None)
+    with gpuarr.open(path) as file:
+        assert {name: file[name]._stored().dims() for name in file} == expected
+
+
 def test_plain_hdf5_with_dimension_scales_comes_as_stored(path):
     with h5py.File(path, "w") as file:
         file.create_dataset("t", data=[1, 2, 3], maxshape=(None,)).make_scale("t")

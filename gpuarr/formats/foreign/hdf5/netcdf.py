@@ -14,7 +14,7 @@ from gpuarr.formats.arrays import ArrayView, Attrs, StoredArray
 from gpuarr.formats.foreign.hdf5 import item_lengths, unpacking
 from gpuarr.formats.foreign.hdf5.links import Hdf5File
 from gpuarr.formats.foreign.unstored import larger_unit
-from gpuarr.formats.hdf5.attributes import COMPLAINTS
+from gpuarr.formats.hdf5.attributes import COMPLAINTS, NameOf
 from gpuarr.layout.dtypes import bits_dtype
 from gpuarr.layout.grid import Shape
 from gpuarr.layout.selection import Selection
@@ -51,6 +51,37 @@ def tidy(attrs: Attrs) -> Attrs:
     )
     shown.omissions = attrs.omissions
     return shown
+
+
+def dimension_names(dataset: h5py.Dataset, name_of: NameOf) -> tuple[str, ...] | None:
+    """Those of the scales on its axes. None unless every axis has one."""
+    attrs = dataset.attrs
+    try:
+        if not dataset.shape:
+            paths = []
+        elif "DIMENSION_LIST" in attrs:
+            paths = [name_of(scales[0]) for scales in attrs["DIMENSION_LIST"]]
+        elif not dataset.is_scale:
+            return None
+        elif dataset.ndim == 1:
+            paths = [dataset.name]
+        else:  # a scale cannot have others attached, so it lists their numbers
+            paths = [_scale_numbered(n, dataset.parent) for n in attrs["_Netcdf4Coordinates"]]
+    except COMPLAINTS as error:  # an axis has no scale, or a tool left a stale reference
+        if isinstance(error, OSError) and error.errno:  # from the system, not from HDF5
+            raise
+        return None
+    names = tuple(path.rpartition("/")[2] for path in paths if path)
+    return names if len(names) == len(paths) else None
+
+
+def _scale_numbered(number: int, group: h5py.Group) -> str | None:
+    """A variable's dimensions are in its own group, or in one above it."""
+    for name in group:
+        is_here = isinstance(group.get(name, getlink=True), h5py.HardLink)
+        if is_here and group[name].attrs.get("_Netcdf4Dimid") == number:
+            return str(name)
+    return None if group.name == "/" else _scale_numbered(number, group.parent)
 
 
 class Dimensions:
@@ -143,6 +174,13 @@ class Variable(ArrayView):
 
     def attrs(self) -> Attrs:
         return tidy(self.base.attrs()) if self._is_netcdf else self.base.attrs()
+
+    def dims(self) -> tuple[str, ...] | None:
+        what = f"the dimensions of {self.name!r}"
+        with self._source.guard(what):
+            item_lengths.check_attributes(self._source.file, what, self._handle)
+            names = dimension_names(h5py.Dataset(self._handle), self._source.name_of)
+        return names if names is not None and len(names) == len(self.shape) else None
 
     def unpacked(self) -> StoredArray:
         if self.dtype.kind not in "iuf":
