@@ -18,8 +18,10 @@ from gpuarr.errors import GpuarrError, UnsupportedError
 from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.formats.registry import format_for
+from gpuarr.kinds.foreign_sparse import beside_matrices, is_scipys, with_sparse, with_sparse_groups
 from gpuarr.kinds.opening import OpenFile, omissions_of, open_stored, summarise
-from gpuarr.kinds.variable_length import as_ragged
+from gpuarr.kinds.sparse import StoredSparse
+from gpuarr.kinds.variable_length import without_objects
 from gpuarr.pipeline.call import Call, Settings
 from gpuarr.storage.location import (
     Location,
@@ -76,6 +78,10 @@ def run(arguments: argparse.Namespace) -> int:
     settings = Settings.parse("cpu", arguments.threads)
     options.refuse_overwrite(path, arguments.force)
     with contextlib.closing(_open(options.located(arguments.input, arguments), arguments)) as whole:
+        if is_scipys(whole) and kind == "h5" and not arguments.name:
+            whole = with_sparse(whole)
+        elif kind == "h5" or arguments.name:
+            whole = with_sparse_groups(whole)
         source = _pick(whole, arguments.name, arguments.drop_attrs)
         write, total = plan_output(source, kind, compression)
         with new_file(path, True, arguments.progress, total) as (file, progress):
@@ -118,10 +124,11 @@ def _pick(whole: OpenFile, names: list[str] | None, drop_attrs: bool) -> OpenFil
         attrs = attrs if drop_attrs else hdf5_attrs.all_attrs(source, every_group=not names)
         for name, array in arrays.items():
             if isinstance(array, StoredArray) and array.dtype.hasobject:
-                arrays[name] = as_ragged(array)
+                arrays[name] = without_objects(array)
     if attrs.omissions:
         raise UnsupportedError(f"{summarise(attrs.omissions)} Or pass --drop-attrs.")
-    return replace(source, read_attrs=lambda: attrs)
+    matrices = {name for name, array in arrays.items() if isinstance(array, StoredSparse)}
+    return replace(source, arrays=beside_matrices(arrays, matrices), read_attrs=lambda: attrs)
 
 
 def _open(path: Location, arguments: argparse.Namespace) -> OpenFile:

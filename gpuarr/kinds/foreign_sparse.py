@@ -1,60 +1,129 @@
-"""Finding the sparse matrices among the arrays of SciPy's, anndata's and MATLAB's files."""
+"""Finding the sparse matrices in the files of SciPy, anndata, 10x Genomics and MATLAB."""
 
 import contextlib
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import ArrayView, InMemoryArray, StoredArray
-from gpuarr.formats.contents import attempt
+from gpuarr.formats.contents import Catalog, Unreadable, attempt
 from gpuarr.formats.foreign.common import damaged
 from gpuarr.formats.manifest import LONE_NAME
 from gpuarr.formats.sparse_spec import PARTS, SparseSpec
-from gpuarr.kinds.opening import OpenFile
+from gpuarr.kinds.opening import AnyArray, OpenFile
 from gpuarr.kinds.sparse import Lines, StoredSparse
-from gpuarr.layout.selection import everything
+from gpuarr.layout.selection import Selection, everything
+
+Value = TypeVar("Value")
 
 _MATLAB_PARTS = ("data", "ir", "jc")
+_SCIPY_FORMS = ("csr", "csc", "coo")
+_SCIPY_NAMES = {"format", "shape", "_is_array", "coords", "row", "col", *PARTS}
+
+
+class _Claim(NamedTuple):
+    """What a group says of the matrix that it holds."""
+
+    form: Any
+    shape: Any
+    parts: tuple[str, ...] = PARTS  # its datasets, with the values, indices and starts first
 
 
 def with_sparse(file: OpenFile) -> OpenFile:
     """The same file, with each matrix in place of its parts."""
+    if file.format == "npz" and {"format", "shape", "data"} <= set(file.arrays):
+        return replace(file, arrays={LONE_NAME: _from_scipy(file)}, lone=True)
+    return with_sparse_groups(file)
+
+
+def is_scipys(file: OpenFile) -> bool:
+    """Whether it is an .npz that holds a matrix which `with_sparse` assembles, and nothing else."""
+    if file.format != "npz" or not {"format", "shape", "data"} <= set(file.arrays) <= _SCIPY_NAMES:
+        return False
+    return file.get("shape").shape == (2,) and _scipys_form(file) in _SCIPY_FORMS
+
+
+def with_sparse_groups(file: OpenFile) -> OpenFile:
+    """Each group that holds a matrix is listed in place of its parts, which keep their names."""
     if file.uuid is not None:
         return file
-    if file.format == "npz":
-        if not {"format", "shape", "data"} <= set(file.arrays):
-            return file
-        return replace(file, arrays={LONE_NAME: _from_scipy(file)}, lone=True)
-    arrays: dict[str, Any] = dict(file.arrays.items())
-    for name in list(arrays):
+    claims: dict[str, _Claim] = {}
+    for name in file.arrays:
         group, _, leaf = name.rpartition("/")
-        parts = [f"{group}/{part}" for part in (_MATLAB_PARTS if leaf == "jc" else PARTS)]
-        if group and name == parts[2] and (spec := _describe(file, group, name)):
-            arrays[group] = attempt(_assemble, file, group, spec, parts)
-            arrays = {key: array for key, array in arrays.items() if key not in parts}
-    return replace(file, arrays=arrays)
+        if group and leaf in ("indptr", "jc"):
+            claim = attempt(_claim_of, file, group, leaf)
+            if isinstance(claim, _Claim):
+                claims[group] = claim
+    if not claims:
+        return file
+    owners = {f"{group}/{part}": group for group, claim in claims.items() for part in claim.parts}
+    listed = dict.fromkeys(owners.get(name, name) for name in file.arrays)
+
+    def open_some(names: Collection[str]) -> Iterator[tuple[str, AnyArray | Unreadable]]:
+        for name in names:
+            if name in claims:
+                yield name, attempt(_assemble, file, name, claims[name])
+            elif name in file.arrays:
+                yield name, file.arrays[name]
+
+    return replace(file, arrays=Catalog(listed.keys, open_some))
 
 
-def _describe(file: OpenFile, group: str, indptr: str) -> tuple[Any, Any] | None:
-    """The form and the shape that a group claims."""
+def beside_matrices(arrays: Mapping[str, Value], matrices: Container[str]) -> dict[str, Value]:
+    """A new file's matrix is a group of its parts alone, so 10x's "m/barcodes" gets "m_barcodes".
+
+    A name stays if the other is taken, and is then refused as any such name is.
+    """
+    moved = {}
+    for name, array in arrays.items():
+        new_name = name
+        for at in [at for at, mark in enumerate(name) if mark == "/" and name[:at] in matrices]:
+            new_name = f"{name[:at]}_{name[at + 1 :]}"
+        moved[name if new_name in arrays or new_name in moved else new_name] = array
+    return moved
+
+
+def _claim_of(file: OpenFile, group: str, starts: str) -> _Claim | None:
     attrs = file.group_attrs(group)
+    lines = sum(file.get(f"{group}/{starts}").shape) - 1
     if "MATLAB_sparse" in attrs:
         (rows,) = np.ravel(attrs["MATLAB_sparse"]).tolist()[:1] or [None]
-        return "csc", (rows, sum(file.get(indptr).shape) - 1)
+        return _Claim("csc", (rows, lines), _MATLAB_PARTS)
     if attrs.get("encoding-type") in ("csr_matrix", "csc_matrix"):
-        return attrs["encoding-type"][:3], attrs.get("shape")
+        return _Claim(attrs["encoding-type"][:3], attrs.get("shape"))
     if "h5sparse_format" in attrs:
-        return attrs["h5sparse_format"], attrs.get("h5sparse_shape")
+        return _Claim(attrs["h5sparse_format"], attrs.get("h5sparse_shape"))
+    return _claim_of_10x(file, group, lines)
+
+
+def _claim_of_10x(file: OpenFile, group: str, lines: int) -> _Claim | None:
+    """It has no mark, and people store CSR under the same names, so a square one needs barcodes."""
+    parts = (*PARTS, "shape")
+    if not all(f"{group}/{part}" in file.arrays for part in parts):
+        return None
+    stored_shape = _part(file, group, f"{group}/shape")
+    if stored_shape.shape != (2,):
+        return None
+    rows, columns = _read(stored_shape).tolist()
+    if f"{group}/barcodes" in file.arrays or (group == "matrix" and rows != columns):
+        return _Claim("csc", (rows, columns), parts) if columns == lines else None
     return None
 
 
-def _assemble(file: OpenFile, name: str, claim: tuple[Any, ...], names: list[str]) -> StoredSparse:
-    parts = [_part(file, name, part) for part in names]
+def _assemble(file: OpenFile, name: str, claim: _Claim) -> StoredSparse:
+    parts = [_part(file, name, f"{name}/{part}") for part in claim.parts[:3]]
     if file.group_attrs(name).get("MATLAB_class") == "logical":
-        parts[0] = InMemoryArray(file.path, name, _read(parts[0]) != 0)
-    return StoredSparse(file.path, name, _spec(file, name, *claim), _without_spare_room(parts))
+        parts[0] = _Logical(parts[0], dtype=np.dtype(bool))
+    spec = _spec(file, name, claim.form, claim.shape)
+    return StoredSparse(file.path, name, spec, _without_spare_room(parts))
+
+
+class _Logical(ArrayView):
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        out.view(bool)[...] = self.base.read_new(selection) != 0
 
 
 def _without_spare_room(parts: list[StoredArray]) -> list[StoredArray]:
@@ -76,9 +145,9 @@ def _from_scipy(file: OpenFile) -> StoredSparse:
     def read(name: str) -> np.ndarray:
         return _read(_part(file, LONE_NAME, name))
 
-    form, shape = "".join(read("format").astype(str).ravel()), read("shape").tolist()
+    form, shape = _scipys_form(file), read("shape").tolist()
     is_matrix = "_is_array" not in file.arrays
-    if form not in ("csr", "csc", "coo") or np.shape(shape) != (2,):
+    if form not in _SCIPY_FORMS or np.shape(shape) != (2,):
         raise UnsupportedError(
             f"{file.path} holds a sparse array of the form {form!r:.20} and shape {shape!r:.60}: "
             "read it with scipy.sparse.load_npz"
@@ -96,6 +165,10 @@ def _from_scipy(file: OpenFile) -> StoredSparse:
     lines = Lines(data[order], columns[order], rows[order].searchsorted(np.arange(spec.lines + 1)))
     parts = [InMemoryArray(file.path, "", part) for part in lines]
     return StoredSparse(file.path, LONE_NAME, spec, parts)
+
+
+def _scipys_form(file: OpenFile) -> str:
+    return "".join(_read(_part(file, LONE_NAME, "format")).astype(str).ravel())
 
 
 def _spec(file: OpenFile, name: str, *claim: Any) -> SparseSpec:

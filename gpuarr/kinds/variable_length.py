@@ -1,32 +1,43 @@
-"""Other programs' lists of variable-length strings or arrays, seen as ragged arrays."""
+"""Other programs' variable-length items: a flat list is ragged, and other text gets a width."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from gpuarr import interrupts
 from gpuarr.errors import UnsupportedError
-from gpuarr.formats.arrays import InMemoryArray, StoredArray
+from gpuarr.formats import limits
+from gpuarr.formats.arrays import ArrayView, InMemoryArray, StoredArray
 from gpuarr.kinds.ragged import StoredRagged
-from gpuarr.layout.selection import Selection, take
+from gpuarr.layout.grid import slabs
+from gpuarr.layout.selection import Selection, from_box, take
 
 _ROWS_AT_ONCE = 256
+_ITEMS_AT_ONCE = 1 << 14
+
+
+Field = tuple[str, ...]  # the names that lead to a part of a record
+
+
+def without_objects(array: StoredArray) -> StoredArray | StoredRagged:
+    """In a form that a file can hold. The array is read twice: first for the lengths."""
+    if len(array.shape) == 1 and not array.dtype.names:
+        return as_ragged(array)
+    return _FixedWidth(array, dtype=_fixed_dtype(array))
 
 
 def as_ragged(array: StoredArray) -> StoredRagged:
-    """A list of variable-length strings or arrays. It is read twice: first for the lengths."""
-    if len(array.shape) != 1 or array.dtype.names:
-        raise UnsupportedError(
-            f"{array.name!r} holds items of variable length in the shape {array.shape}, and gpuarr "
-            "stores only a flat list of them: copy the other arrays with `gpuarr convert --name`"
-        )
+    """A flat list of variable-length strings or arrays."""
     offsets = np.zeros(array.shape[0] + 1, "<i8")
     for start in range(0, array.shape[0], _ROWS_AT_ONCE):
         rows = _read_rows(array, start, start + _ROWS_AT_ONCE)
-        offsets[start + 1 :][: len(rows)] = [len(_values(row)) for row in rows]
+        offsets[start + 1 :][: len(rows)] = [len(_values(array, row)) for row in rows]
     np.cumsum(offsets, out=offsets)
     first = next(iter(_read_rows(array, 0, 1)), b"")
     kind = "array" if isinstance(first, np.ndarray) else type(first).__name__
-    values = _Joined(array, offsets, _values(first).dtype)
+    values = _Joined(array, offsets, _values(array, first).dtype)
     stored_offsets = InMemoryArray(array.path, array.name, offsets)
     return StoredRagged(array.path, array.name, kind, values, stored_offsets)
 
@@ -43,7 +54,7 @@ class _Joined(StoredArray):
     def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
         (positions,) = selection
         first, end = np.searchsorted(self._offsets, [positions[0], positions[-1]], "right")
-        rows = [_values(row) for row in _read_rows(self._rows, first - 1, end)]
+        rows = [_values(self, row) for row in _read_rows(self._rows, first - 1, end)]
         joined = np.concatenate(rows, dtype=self.dtype).view(out.dtype)
         out[...] = take(joined, (int(self._offsets[first - 1]),), selection)
 
@@ -52,7 +63,64 @@ def _read_rows(array: StoredArray, start: int, stop: int) -> np.ndarray:
     return array.read_new((range(array.shape[0])[start:stop],))
 
 
-def _values(row: Any) -> np.ndarray:
-    if isinstance(row, str):
-        row = row.encode()
+def _values(array: StoredArray, row: Any) -> np.ndarray:
+    if row is None:
+        raise _cannot_store(array, "a null reference")
+    try:
+        row = row.encode() if isinstance(row, str) else row
+    except UnicodeEncodeError:
+        raise _cannot_store(array, "text that is marked as UTF-8 but is not") from None
     return np.frombuffer(row, np.uint8) if isinstance(row, bytes) else row
+
+
+class _FixedWidth(ArrayView):
+    """With each string padded to the longest in its field."""
+
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        out.view(self.dtype)[...] = self.base.read_new(selection)
+
+
+def _fixed_dtype(array: StoredArray) -> np.dtype:
+    widest: dict[Field, np.dtype] = {}
+    text_bytes = 0
+    for box in slabs(array.grid.shape, 1, _ITEMS_AT_ONCE) if array.raw_bytes else ():
+        interrupts.check()
+        for field, items in _objects(array.read_new(from_box(box)), ()):
+            if not all(isinstance(item, str | bytes) for item in items):
+                what = "arrays of different lengths, or null references, in a table"
+                raise _cannot_store(array, what)
+            if any(item[-1:] in ("\0", b"\0") for item in items):
+                raise _cannot_store(array, "text that ends in NUL, which padding would lose")
+            kind = "U" if isinstance(items[0], str) else "S"
+            needed = np.dtype(f"{kind}{max(1, *map(len, items))}")
+            widest[field] = np.promote_types(widest.get(field, needed), needed)
+            text_bytes += sum(map(len, items))
+    dtype = _with_widths(array.dtype, (), widest)
+    if math.prod(array.shape) * dtype.itemsize > limits.room(array.raw_bytes + text_bytes):
+        raise _cannot_store(array, "a table of text that padding would make over 64 times larger")
+    return dtype
+
+
+def _objects(values: np.ndarray, field: Field) -> Iterator[tuple[Field, list[Any]]]:
+    if values.dtype.names:
+        for name in values.dtype.names:
+            yield from _objects(values[name], (*field, name))
+    elif values.dtype.hasobject:
+        yield field, values.ravel().tolist()
+
+
+def _with_widths(dtype: np.dtype, field: Field, widest: dict[Field, np.dtype]) -> np.dtype:
+    if not dtype.hasobject:
+        return dtype
+    if dtype.subdtype:
+        return np.dtype((_with_widths(dtype.base, field, widest), dtype.shape))
+    if dtype.names:
+        return np.dtype([(n, _with_widths(dtype[n], (*field, n), widest)) for n in dtype.names])
+    return widest.get(field, np.dtype("U1"))
+
+
+def _cannot_store(array: StoredArray, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{array.name!r} in {array.path} holds {what}. gpuarr cannot store that: copy the other "
+        "arrays with `gpuarr convert --name`"
+    )

@@ -1,0 +1,114 @@
+"""Files of anndata and 10x Genomics: their matrices stay sparse, and their text converts."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+
+import gpuarr
+from tests.support import cli_runner
+from tests.support.samples import assert_same
+from tests.support.sparse_samples import assert_same_matrix, mostly_zeros
+
+sparse = pytest.importorskip("scipy.sparse")
+run = cli_runner.run
+
+X = mostly_zeros((40, 30))
+TEXT = h5py.string_dtype()
+
+
+def write_h5ad(path, **more):
+    write_elem = pytest.importorskip("anndata.io").write_elem
+    with h5py.File(path, "w") as file:
+        elements = {"X": sparse.csr_matrix(X), "layers": {"raw": sparse.csc_matrix(X)}, **more}
+        for name, value in elements.items():
+            write_elem(file, name, value, dataset_kwargs={"compression": "gzip"})
+
+
+def write_10x(path, group="matrix", matrix=None, barcodes=True):
+    matrix = sparse.csc_array(X) if matrix is None else matrix
+    with h5py.File(path, "w") as file:
+        for part in ("data", "indices", "indptr"):
+            file[f"{group}/{part}"] = getattr(matrix, part)
+        file[f"{group}/shape"] = np.int32(matrix.shape)
+        if barcodes:
+            file[f"{group}/barcodes"] = np.arange(matrix.shape[1]).astype("S")
+            file[f"{group}/features/id"] = np.arange(matrix.shape[0]).astype("S")
+
+
+def test_convert_keeps_anndatas_matrices_sparse(run):
+    write_h5ad("a.h5ad")
+    assert run("convert a.h5ad a.h5").status == 0
+    found = gpuarr.load("a.h5", "cpu")
+    assert set(found) == {"X", "layers/raw"}
+    assert_same_matrix(found["X"], sparse.csr_array(X))
+    assert_same_matrix(found["layers/raw"], sparse.csc_array(X))
+    assert run("convert a.h5ad x.h5 --name X").status == 0
+    assert_same_matrix(gpuarr.load("x.h5", "cpu")["X"], sparse.csr_array(X))
+    assert run("convert a.h5ad x.npy --name X --drop-attrs").failed_with("sparse")
+    assert run("convert a.h5ad parts.npz --drop-attrs").status == 0
+    assert_same(np.load("parts.npz")["X/data"], sparse.csr_array(X).data)
+
+
+@pytest.mark.parametrize("group", ["matrix", "GRCh38"])
+def test_convert_moves_what_shares_a_matrixs_group(run, group):
+    write_10x("in.h5", group)
+    assert run("convert in.h5 out.h5").status == 0
+    found = gpuarr.load("out.h5", "cpu")
+    assert set(found) == {group, f"{group}_barcodes", f"{group}_features/id"}
+    assert_same_matrix(found[group], sparse.csc_array(X))
+    with h5py.File("in.h5", "a") as file:
+        file[f"{group}_barcodes"] = [1]
+    assert run("convert in.h5 clash.h5").failed_with(f"{group}/barcodes")
+
+
+def test_only_what_is_surely_10xs_is_taken_for_columns(tmp_path):
+    path, square = tmp_path / "a.h5", sparse.csr_array(X[:30])
+    write_10x(path, barcodes=False)
+    assert_same_matrix(gpuarr.load(path, "cpu", sparse=True)["matrix"], sparse.csc_array(X))
+    for matrix in (square, sparse.csr_array(X)):
+        write_10x(path, matrix=matrix, barcodes=False)
+        assert "matrix" not in gpuarr.load(path, "cpu", sparse=True)
+    write_10x(path, matrix=square.tocsc())
+    assert_same_matrix(gpuarr.load(path, "cpu", sparse=True)["matrix"], square.tocsc())
+
+
+def test_convert_assembles_scipys_file_only_if_that_loses_nothing(run):
+    sparse.save_npz("csc.npz", matrix := sparse.csc_matrix(X))
+    assert run("convert csc.npz csc.h5").status == 0
+    assert_same_matrix(gpuarr.load("csc.h5", "cpu"), matrix)
+    sparse.save_npz("dia.npz", sparse.dia_array(np.eye(3)))
+    np.savez("more.npz", **np.load("csc.npz"), labels=[1, 2])
+    for name in ("dia", "more"):
+        assert run(f"convert {name}.npz {name}.h5").status == 0
+        assert set(gpuarr.load(f"{name}.h5", "cpu")) == set(np.load(f"{name}.npz"))
+
+
+def test_text_of_any_shape_converts(run):
+    ranking = np.rec.fromarrays([["g1", "géne"], ["", "g4"], [0.5, 2]], dtype="O,O,f4")
+    grid = np.array([["a", "bcd"], ["", "é"]], object)
+    write_h5ad("a.h5ad", uns={"ranking": ranking, "method": "umap", "grid": grid})
+    with h5py.File("a.h5ad", "a") as file:
+        inner = [("pair", h5py.string_dtype("ascii"), (2,)), ("n", ">i2")]
+        file["nested"] = np.array([(([b"a", b"bc"], 7),)], [("inner", inner)])
+        file.create_dataset("none", (0, 2), TEXT)
+    assert run("convert a.h5ad a.h5").status == 0
+    found = gpuarr.load("a.h5", "cpu")
+    assert found["uns/ranking"].tolist() == ranking.tolist()
+    assert found["uns/ranking"].dtype == "U4,U2,f4"
+    assert (found["uns/method"].tolist(), found["uns/grid"].tolist()) == ("umap", grid.tolist())
+    assert found["nested"]["inner"]["pair"].tolist() == [[b"a", b"bc"]]
+    assert (found["nested"]["inner"]["n"].tolist(), found["none"].shape) == ([7], (0, 2))
+
+
+def test_tables_that_cannot_have_a_width_are_refused(run):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("uneven", (1000, 2), TEXT)[0, 0] = "x" * 100_000
+        file.create_dataset("rows", (1, 1), h5py.vlen_dtype("i2"))
+        file.create_dataset("latin", data=[b"caf\xe9"], dtype=TEXT)
+        file["fine"] = [1]
+    for name, message in (("uneven", "padding"), ("rows", "lengths"), ("latin", "UTF-8")):
+        assert run(f"convert in.h5 out.h5 --name {name}").failed_with(message)
+    assert os.listdir() == ["in.h5"]
+    assert run("convert in.h5 out.h5 --name fine").status == 0
