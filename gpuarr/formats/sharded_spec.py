@@ -4,7 +4,10 @@ import itertools
 import math
 import os
 import re
+import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +38,19 @@ def new_shard_name(number: int) -> str:
 class Shard(NamedTuple):
     file: str
     uuid: str  # as in that file's own manifest
-    stored_bytes: int
+    stored_bytes: int  # 0 where it is not listed
+
+
+@lru_cache(4096)
+def rank_shard(folder: str, rank: int) -> Shard:
+    """A rank writes one file, once. So all that tells it from others follows from the folder."""
+    tag = folder.rpartition(FOLDER_INFIX)[2]
+    return Shard(f"{rank:06}-{tag[:8]}.h5", str(uuid.UUID(f"{tag}{rank:016x}")), 0)
+
+
+def name_in_rank_file(name: str, number: int) -> str:
+    """A rank may hold several of an array's shards."""
+    return f"{number}/{name}"
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,7 @@ class ShardedSpec:
     compression: Compression
     folder: str
     shards: tuple[Shard, ...]
+    ranks: tuple[int, ...] | None = None  # if each shard is one of the arrays in a `rank_shard`
 
     @cached_property
     def shape(self) -> Shape:
@@ -71,6 +87,9 @@ class ShardedSpec:
             box.append(slice(edges[part], edges[part + 1]))
         return tuple(box)
 
+    def name_in_shard(self, number: int) -> str:
+        return self.name if self.ranks is None else name_in_rank_file(self.name, number)
+
     def to_json(self) -> dict[str, Any]:
         entry = {
             "name": self.name,
@@ -81,20 +100,27 @@ class ShardedSpec:
             **vars(self.compression),
             "parts": self.parts,
             "folder": self.folder,
-            "shards": self.shards,
+            "shards": self.shards if self.ranks is None else None,
+            "ranks": self.ranks,
         }
         return {key: value for key, value in entry.items() if value is not None}
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> "ShardedSpec":
+        ranks = tuple(entry["ranks"]) if "ranks" in entry else None
+        if ranks is None:
+            shards = tuple(itertools.starmap(Shard, entry["shards"]))
+        else:
+            shards = tuple(rank_shard(str(entry["folder"]), rank) for rank in ranks)
         spec = cls(
             entry["name"],
             dtypes.from_json(entry["dtype"]),
             tuple(map(tuple, entry["parts"])),
             tuple(entry["chunks"]),
-            Compression(entry["codec"], entry.get("level"), entry.get("keep_bits")),
+            Compression(entry["codec"], *map(entry.get, ("level", "keep_bits", "abs_error"))),
             entry["folder"],
-            tuple(itertools.starmap(Shard, entry["shards"])),
+            shards,
+            ranks,
         )
         lengths = itertools.chain(spec.chunks, *spec.parts)
         if not (
@@ -111,3 +137,10 @@ class ShardedSpec:
         ):
             raise ValueError(f"the layout of {spec.name!r} is impossible")
         return spec
+
+
+def files_by_folder(specs: Iterable[ShardedSpec]) -> dict[str, set[str]]:
+    folders: dict[str, set[str]] = {}
+    for spec in specs:
+        folders.setdefault(spec.folder, set()).update(shard.file for shard in spec.shards)
+    return folders

@@ -125,6 +125,7 @@ def test_options_reach_the_shards_and_details_sum_them_up(tmp_path):
         "codec": "zstd",
         "level": 2,
         "keep_bits": 5,
+        "abs_error": None,
         "stored_bytes": shard_bytes,
         "shards": 4,
         "shard_folder": shards[0].parent.name,

@@ -5,28 +5,28 @@ import collections
 import contextlib
 import itertools
 import operator
-import os
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from gpuarr.engines.spec import ArraySpec
-from gpuarr.errors import CorruptFileError, GpuarrError
-from gpuarr.formats import registry
+from gpuarr.errors import CorruptFileError
 from gpuarr.formats.arrays import StoredArray
-from gpuarr.formats.hdf5.footer import open_indexed
-from gpuarr.formats.hdf5.last_chunks import open_chunked
-from gpuarr.formats.own_arrays import CheckedArray, ChunkIndex
 from gpuarr.formats.sharded_spec import ShardedSpec
+from gpuarr.kinds.sharded.files import NotTheShardError, ShardFiles
 from gpuarr.layout.grid import Box, Shape, box_shape
 from gpuarr.layout.selection import Positions, Selection
-from gpuarr.storage.kept_open import KeptOpen
-from gpuarr.storage.local import LocalFile
 from gpuarr.storage.read_ahead import FileRange
-from gpuarr.storage.remote import RemoteFile, opening
-from gpuarr.storage.source import ByteSource, UnreachableError, faults_first
+from gpuarr.storage.source import ByteSource
+
+
+def open_sharded(
+    file: ByteSource, specs: tuple[ShardedSpec, ...], verify: bool, shortcuts: bool
+) -> dict[str, "ShardedArray"]:
+    if not specs:
+        return {}
+    files = ShardFiles(file, verify, shortcuts)
+    return {spec.name: ShardedArray(files, spec) for spec in specs}
 
 
 class BadShardError(CorruptFileError):
@@ -38,14 +38,10 @@ class BadShardError(CorruptFileError):
 class ShardedArray(StoredArray):
     in_other_files = True
 
-    def __init__(self, file: ByteSource, spec: ShardedSpec, verify: bool, shortcuts: bool) -> None:
-        super().__init__(file.path, spec.name, spec.shape, spec.dtype, spec.chunks)
-        self.spec, self._file, self._verify, self._shortcuts = spec, file, verify, shortcuts
-        self._real_path, self.is_remote = os.path.realpath(file.path), file.is_remote
-        self._remote_shards: dict[int, StoredArray] = {}  # which hold no descriptor
-        self._shards: KeptOpen[StoredArray] = KeptOpen()
-        # Outlives a shard's descriptor, so that opening it again parses nothing.
-        self._known: dict[int, tuple[Hashable, Callable[[ByteSource], CheckedArray]]] = {}
+    def __init__(self, file: Any, spec: ShardedSpec, *options: bool) -> None:
+        files = file if isinstance(file, ShardFiles) else ShardFiles(file, *options)
+        super().__init__(files.listing.path, spec.name, spec.shape, spec.dtype, spec.chunks)
+        self.spec, self._files, self.is_remote = spec, files, files.listing.is_remote
 
     def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
         for shard, within, box in self.split(selection):
@@ -62,12 +58,14 @@ class ShardedArray(StoredArray):
                 yield from shard.file_ranges(within)
 
     def shard(self, number: int) -> StoredArray:
-        if not isinstance(self._file, RemoteFile):
-            return self._shards.get(number, partial(self._open_local, number))
-        if number not in self._remote_shards:
-            opener = partial(self._file.beside, self.shard_name(number))
-            self._remote_shards[number] = self._open_shard(number, opener)
-        return self._remote_shards[number]
+        shard, uuid = self.shard_name(number), self.spec.shards[number].uuid
+        try:
+            array = self._files.array(shard, uuid, self.spec.name_in_shard(number))
+        except NotTheShardError as error:
+            raise self._bad_shard(number, *error.args) from error.__cause__
+        if (array.shape, array.dtype) != (box_shape(self.spec.box(number)), self.dtype):
+            raise self._bad_shard(number, f"has become {array.dtype} of shape {array.shape}")
+        return array
 
     def shard_name(self, number: int) -> str:
         """Relative to the folder of the file that lists it."""
@@ -81,12 +79,15 @@ class ShardedArray(StoredArray):
         """Opens every shard, to count the recipes."""
         recipes: collections.Counter[str] = collections.Counter()
         self._open_together(range(len(self.spec.shards)))
-        for number in range(len(self.spec.shards)):
-            recipes.update(self.shard(number).details().get("recipes", {}))
+        stored_bytes = 0
+        for number, listed in enumerate(self.spec.shards):
+            details = self.shard(number).details()
+            recipes.update(details.get("recipes", {}))
+            stored_bytes += listed.stored_bytes or details.get("stored_bytes", 0)
         return {
             "checksums": True,
             **vars(self.spec.compression),
-            "stored_bytes": sum(shard.stored_bytes for shard in self.spec.shards),
+            "stored_bytes": stored_bytes,
             "shards": len(self.spec.shards),
             "shard_folder": self.spec.folder,
             **({"recipes": dict(recipes)} if recipes else {}),
@@ -100,62 +101,7 @@ class ShardedArray(StoredArray):
             yield sum(map(operator.mul, parts, strides)), within, box
 
     def _open_together(self, numbers: Iterable[int]) -> None:
-        if isinstance(self._file, RemoteFile):
-            wanted = [number for number in numbers if number not in self._remote_shards]
-            urls = [self._file.url.beside(self.shard_name(number)) for number in wanted]
-            for number, opener in zip(wanted, opening(urls), strict=True):
-                with contextlib.suppress(BadShardError):
-                    self._remote_shards[number] = self._open_shard(number, opener)
-
-    def _open_local(self, number: int) -> StoredArray:
-        if self._file.descriptor is None:
-            self._file.beside(self.spec.folder)  # which says why not
-        path = os.path.join(os.path.dirname(self._real_path), self.shard_name(number))
-        return self._open_shard(number, partial(LocalFile.for_reading, path))
-
-    def _open_shard(self, number: int, opener: Callable[[], ByteSource]) -> StoredArray:
-        listed = self.spec.shards[number]
-        try:
-            file = opener()
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            if not self._still_in_place():
-                raise GpuarrError(
-                    f"{self.path} was replaced or moved after it was opened, and its shards "
-                    "with it: open it again"
-                ) from None
-            raise self._bad_shard(number, "is missing") from None
-        identity, reopen = self._known.get(number, (None, None))
-        if reopen is not None and identity == file.identity():
-            return reopen(file)
-        try:
-            with faults_first():
-                stored = open_indexed(file, self._verify) if self._shortcuts else None
-                stored = stored or registry.format_of(file).open_own(file, self._verify)
-            is_listed = stored is not None and stored.uuid == listed.uuid
-            array = stored.get(self.name) if stored and is_listed else None
-        except UnreachableError:
-            raise
-        except (GpuarrError, KeyError) as error:
-            file.close()
-            raise self._bad_shard(number, "is unreadable") from error
-        if array is None:
-            file.close()
-            raise self._bad_shard(number, "is not the file that was saved under that name")
-        if (array.shape, array.dtype) != (box_shape(self.spec.box(number)), self.dtype):
-            file.close()
-            raise self._bad_shard(number, f"has become {array.dtype} of shape {array.shape}")
-        if isinstance(array, CheckedArray):
-            reopen = partial(_reopen, array.spec, array.index, self._verify)
-            self._known[number] = file.identity(), reopen
-        return array
-
-    def _still_in_place(self) -> bool:
-        if isinstance(self._file, RemoteFile):
-            return self._file.is_current()
-        try:
-            return os.path.samestat(os.fstat(self._file.descriptor or -1), os.stat(self._real_path))
-        except OSError:
-            return False
+        self._files.open_together((self.shard_name(n), self.spec.shards[n].uuid) for n in numbers)
 
     def _bad_shard(self, number: int, what: str) -> BadShardError:
         rows = self.shard_rows(number)
@@ -166,13 +112,6 @@ class ShardedArray(StoredArray):
         )
         error.what = what
         return error
-
-
-def _reopen(spec: ArraySpec, index: ChunkIndex, verify: bool, file: ByteSource) -> CheckedArray:
-    array = open_chunked(file, spec, index, verify)
-    if not verify:
-        array.fall_back_on(lambda: registry.open_dense(file, False).get(spec.name))
-    return array
 
 
 def _split_axis(positions: Positions, edges: Shape) -> list[tuple[int, Positions, slice]]:

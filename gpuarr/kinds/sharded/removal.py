@@ -8,14 +8,14 @@ from functools import partial
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.hdf5.footer import open_indexed
 from gpuarr.formats.hdf5.superblock import SIGNATURE
-from gpuarr.formats.sharded_spec import FOLDER_INFIX, ShardedSpec
+from gpuarr.formats.sharded_spec import FOLDER_INFIX, ShardedSpec, files_by_folder
 from gpuarr.storage.local import LocalFile
 from gpuarr.storage.publishing import Companions
 from gpuarr.storage.remote import open_url, opening
 from gpuarr.storage.source import ByteSource
 from gpuarr.storage.urls import Url
 
-# The virtual dataset's mappings follow its type, of at most 64 KiB, and stock edits leave them be.
+# A virtual dataset's mappings come first, or after a type of up to 64 KiB. Stock edits leave them.
 _HEAD_BYTES = 80 << 10
 _MOST_LOOKS = 1000
 # What some file systems call a file that was replaced while open.
@@ -33,13 +33,13 @@ def _remove_shards(specs: tuple[ShardedSpec, ...], old_size: int, parent: str) -
     """Only the files that it lists, and their folder if nothing else is in it."""
     # The new file is in place, so a shard that will not go is no reason to fail.
     with contextlib.suppress(OSError, GpuarrError):
-        for spec in specs:
-            folder = os.path.join(parent, spec.folder)
+        for name, files in files_by_folder(specs).items():
+            folder = os.path.join(parent, name)
             # A link leads to shards that a file elsewhere may own.
             if not os.path.islink(folder) and not is_in_use(folder, old_size):
-                for shard in spec.shards:
+                for file in files:
                     with contextlib.suppress(FileNotFoundError):
-                        os.unlink(os.path.join(folder, shard.file))
+                        os.unlink(os.path.join(folder, file))
                 os.rmdir(folder)
 
 
@@ -74,9 +74,10 @@ def retiring_remote_shards(url: Url) -> Iterator[None]:
         specs, size = _sharded_arrays(old), old.size()
     yield
     with contextlib.suppress(OSError, GpuarrError):
-        for spec in specs:
-            if not is_in_use_remotely(folder := url.beside(spec.folder), size):
-                url.delete([f"{folder.key}/{shard.file}" for shard in spec.shards])
+        for name, files in files_by_folder(specs).items():
+            folder = url.beside(name)
+            if not is_in_use_remotely(folder, size):
+                url.delete([f"{folder.key}/{file}" for file in sorted(files)])
 
 
 def is_in_use_remotely(folder: Url, size_of_a_copy: int | None = None) -> bool:
