@@ -15,7 +15,8 @@ from gpuarr.devices.host import HostArray
 from gpuarr.devices.memory import LazyArray, Memory, as_one_row, nbytes_of, rows_of
 from gpuarr.engines.spec import ArraySpec, Compression, new_salt, plan_array
 from gpuarr.formats.arrays import StoredArray, fetching_ahead
-from gpuarr.formats.manifest import TREE_NAME, Manifest, ragged_parts
+from gpuarr.formats.labels import Labels
+from gpuarr.formats.manifest import TREE_NAME, Manifest, check_attrs, check_dims, ragged_parts
 from gpuarr.formats.registry import Format
 from gpuarr.formats.sparse_spec import SparseSpec, sparse_parts
 from gpuarr.kinds.opening import AnyArray
@@ -43,6 +44,7 @@ class Contents:
         self.parts: dict[str, Memory] = {}
         self.ragged: dict[str, str] = {}
         self.sparse: dict[str, SparseSpec] = {}
+        self.labels: dict[str, Labels] = {}
         self._stored: list[StoredArray] = []
 
     @property
@@ -93,6 +95,15 @@ class Contents:
         else:
             self.parts[name] = rows_of(values, 0, *length) if length else values
 
+    def label(self, name: str, dims: Any, attrs: Any) -> None:
+        """Give an array that was added these dims and attributes. Either may be None."""
+        rank = (
+            2 if name in self.sparse else 1 if name in self.ragged else len(self.parts[name].shape)
+        )
+        self.labels[name] = Labels(check_dims(dims, rank, name), check_attrs(attrs))
+        if not self.labels[name]:
+            del self.labels[name]
+
     def plan(
         self, format: Format, how: Compression, chunks: Any, lone: bool, attrs: dict[str, Any]
     ) -> Manifest:
@@ -120,7 +131,9 @@ class Contents:
                 alike[key] = plan_array(name, shape, dtype, encoding, own, wanted, least)
                 specs.append(alike[key])
         check_options_apply(self.names, specs, how, chunks)
-        return Manifest(tuple(specs), lone, attrs, ragged=self.ragged, sparse=self.sparse)
+        return Manifest(
+            tuple(specs), lone, attrs, ragged=self.ragged, sparse=self.sparse, labels=self.labels
+        )
 
     def write(self, file: LocalFile, format: Format, manifest: Manifest, call: Call) -> None:
         sources = (part if part.shape else as_one_row(part) for part in self.parts.values())

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,63 @@ Task = tuple[Any, Any, np.ndarray, bool]  # as `_native.decode_batch` takes them
 # For gpuarr's own files. In another program's, what cannot be decoded stays so without checks.
 IF_REWRITTEN = " If another program rewrote them on purpose, read the file with verify=False."
 
+_ATTR_DTYPES = ("S", "U", *(np.dtype(code).name for code in "?bBhHiIqQefd"))
+
 
 class Attrs(dict[str, Any]):
-    """Attributes, with a sentence for each that could not be taken in."""
+    """Attributes as plain Python values, with a sentence for each that could not be taken in."""
 
     omissions: tuple[str, ...] = ()
+    dtypes: Mapping[str, str] = {}  # of those that were NumPy's values; replaced, never changed
+
+    def typed(self) -> dict[str, Any]:
+        """With NumPy's scalars and arrays for the values that were such."""
+        typed = dict(self)
+        for name in self.dtypes.keys() & self.keys():
+            typed[name] = _as_numpy(self[name], self.dtypes[name])
+        return typed
+
+    def without(self, names: Container[str]) -> "Attrs":
+        rest = Attrs(item for item in self.items() if item[0] not in names)
+        rest.omissions, rest.dtypes = self.omissions, self.dtypes
+        return rest
+
+    def copy(self) -> "Attrs":
+        return self.without(())
+
+    def to_json(self) -> dict[str, Any]:
+        dtypes = {name: self.dtypes[name] for name in self if name in self.dtypes}
+        return {"attrs": self, "attr_dtypes": dtypes} if dtypes else {"attrs": self}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Attrs":
+        attrs = cls(entry.get("attrs", {}))
+        if "attr_dtypes" in entry:
+            attrs.dtypes = dict(entry["attr_dtypes"])
+        return attrs
 
     def omit(self, path: str, name: str, why: object) -> None:
         self.omissions += (f"the attribute {name!r} in {path} is left out: {why}",)
+
+
+def dtype_to_keep(value: Any) -> str | None:
+    """An attribute's entry in `Attrs.dtypes`."""
+    if not isinstance(value, np.generic | np.ndarray) or isinstance(value, str):
+        return None
+    name = value.dtype.kind if value.dtype.kind in "SU" else value.dtype.name
+    return name if name in _ATTR_DTYPES else None
+
+
+def _as_numpy(value: Any, dtype: str) -> Any:
+    """One that was changed, and no longer fits the dtype, stays as it is."""
+    if dtype in _ATTR_DTYPES:
+        with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
+            array = np.array(value, "U" if dtype == "S" else dtype)
+            if repr(array.tolist()) == repr(value):
+                if dtype == "S":
+                    array = np.asarray(np.char.encode(array, "utf-8", "surrogateescape"))
+                return array[()]
+    return value
 
 
 class StoredArray(ABC):

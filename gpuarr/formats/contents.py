@@ -8,6 +8,7 @@ from gpuarr import interrupts
 from gpuarr.caching import cached_property
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.arrays import Attrs, StoredArray
+from gpuarr.formats.labels import Labels
 from gpuarr.formats.sharded_spec import ShardedSpec
 from gpuarr.formats.sparse_spec import SparseSpec
 from gpuarr.storage.source import ByteSource, faults_first
@@ -109,6 +110,7 @@ class StoredFile(Generic[Array]):
     group_attrs: Callable[[str], Attrs] = lambda group: Attrs()  # in another program's HDF5
     source: ByteSource | None = None  # once `kinds.opening` has it
     shard_stamps: tuple[Hashable, ...] = ()  # of the files that an index lists
+    read_labels: Callable[[str], Labels] | None = None  # for `kinds.opening.labels_of`
 
     @cached_property
     def attrs(self) -> Attrs:

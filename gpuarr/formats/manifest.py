@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,10 +14,12 @@ from gpuarr import _native
 from gpuarr.engines.spec import ArraySpec, Compression, shared
 from gpuarr.errors import CorruptFileError, UnsupportedError
 from gpuarr.formats import limits
+from gpuarr.formats.arrays import Attrs, dtype_to_keep
+from gpuarr.formats.labels import Dims, Labels
 from gpuarr.formats.sharded_spec import ShardedSpec
 from gpuarr.formats.sparse_spec import PARTS, SparseSpec, sparse_parts
 from gpuarr.layout import dtypes
-from gpuarr.layout.grid import MAX_CHUNK_BYTES, MAX_RANK, lead_axis, with_extent
+from gpuarr.layout.grid import MAX_CHUNK_BYTES, MAX_RANK, Shape, lead_axis, with_extent
 
 FORMAT_VERSION = 1
 RESERVED_PREFIX = "__gpuarr"
@@ -29,7 +31,7 @@ TREE_NAME = "__gpuarr_tree__"  # the array that describes a checkpoint
 MAX_ATTRS_BYTES = 1 << 20
 MAX_NAME_BYTES = 1024
 ROW_KINDS = ("array", "bytes", "str")
-KNOWN_FEATURES = frozenset({"editions"})
+KNOWN_FEATURES = frozenset({"editions", "labels"})
 
 # What json and np.dtype raise, and taking a value of the wrong type apart.
 _INVALID = (LookupError, TypeError, ValueError, OverflowError, SyntaxError, RecursionError)
@@ -50,21 +52,27 @@ class Manifest:
     ragged: dict[str, str] = field(default_factory=dict)  # names, and their `ROW_KINDS`
     sharded: tuple[ShardedSpec, ...] = ()  # arrays whose data lies in other files
     sparse: dict[str, SparseSpec] = field(default_factory=dict)  # their parts are in `arrays`
+    labels: Mapping[str, Labels] = field(default_factory=dict)  # of the arrays that have any
+    scales: tuple[str, ...] = ()  # the empty HDF5 datasets that stand for dimensions
 
     def encode(self, entries: str | None = None) -> bytes:
         """`entries` is the JSON for its arrays, between the brackets, if that is at hand."""
         if entries is None:
             listed = nest([spec_to_json(spec) for spec in self.arrays], self)
             entries = to_json(listed + [spec.to_json() for spec in self.sharded])[1:-1]
+        features = {"editions": self.edition, "labels": self.labels}
         document = {
             "format": FORMAT_VERSION,
-            "requires": ["editions"] if self.edition else [],
+            "requires": [feature for feature, is_used in features.items() if is_used],
             **({"edition": self.edition} if self.edition else {}),
             "uuid": self.uuid,
             "form": "array" if self.lone else "mapping",
             "arrays": [],
-            "attrs": self.attrs,
+            **attrs_to_json(self.attrs),
         }
+        if self.labels:
+            document["labels"] = {name: each.to_json() for name, each in self.labels.items()}
+            document["scales"] = self.scales
         body = to_json(document).replace('"arrays":[]', f'"arrays":[{entries}]', 1).encode()
         return _OPENING % _native.crc32c(body) + body + b"}"
 
@@ -83,7 +91,7 @@ class Manifest:
             entries, ragged, sparse = _flatten(document["arrays"], path)
             arrays = tuple(_parse_specs((e for e in entries if e["kind"] != "sharded"), path))
             sharded = tuple(ShardedSpec.from_json(e) for e in entries if e["kind"] == "sharded")
-            lone, attrs = document["form"] == "array", dict(document["attrs"])
+            lone, attrs = document["form"] == "array", Attrs.from_json(document)
             names = {entry.name for entry in arrays} | {entry.name for entry in sharded}
             if (lone and len(document["arrays"]) != 1) or len(names) != len(entries):
                 raise ValueError("it lists too many or too few arrays")
@@ -92,7 +100,28 @@ class Manifest:
             identity = document["uuid"], document.get("edition", 0)
             if type(identity[1]) is not int or not 0 <= identity[1] < 1 << 24:
                 raise ValueError("its edition is impossible")
-            return cls(arrays, lone, attrs, *identity, ragged, sharded, sparse)
+            labels = {
+                name: Labels.from_json(e) for name, e in dict(document.get("labels", {})).items()
+            }
+            scales = tuple(document.get("scales", ()))
+            manifest = cls(arrays, lone, attrs, *identity, ragged, sharded, sparse, labels, scales)
+            if labels:
+                manifest._check_labels()
+            return manifest
+
+    def _check_labels(self) -> None:
+        shapes = self.shapes
+        for name, labels in self.labels.items():
+            check_dims(labels.dims, len(shapes[name]), name)
+        if not all(isinstance(name, str) and name not in shapes for name in self.scales):
+            raise ValueError("its dimension scales are impossible")
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Of its arrays, as users know them."""
+        specs: Iterable[ArraySpec | ShardedSpec] = (*self.arrays, *self.sharded)
+        shapes = {spec.name: spec.shape for spec in specs}
+        return whole_shapes(shapes, self.ragged, self.sparse)
 
     @property
     def names(self) -> set[str]:
@@ -134,6 +163,25 @@ def _is_identity(name: Any, salt: Any) -> bool:
 def ragged_parts(name: str) -> tuple[str, str]:
     """The names of the dense arrays that hold a ragged one."""
     return f"{name}/values", f"{name}/offsets"
+
+
+def whole_shapes(
+    parts: Mapping[str, Shape], ragged: Iterable[str], sparse: Mapping[str, SparseSpec]
+) -> dict[str, Shape]:
+    """From those of the dense parts. A ragged array has one axis."""
+    shapes = dict(parts)
+    for name in ragged:
+        _, offsets = map(shapes.pop, ragged_parts(name))
+        shapes[name] = (max(0, offsets[0] - 1),)
+    for name, spec in sparse.items():
+        for part in sparse_parts(name):
+            del shapes[part]
+        shapes[name] = spec.shape
+    return shapes
+
+
+def attrs_to_json(attrs: dict[str, Any]) -> dict[str, Any]:
+    return attrs.to_json() if isinstance(attrs, Attrs) else {"attrs": attrs}
 
 
 def nest(entries: list[dict[str, Any]], manifest: Manifest) -> list[dict[str, Any]]:
@@ -269,16 +317,34 @@ def check_array_names(names: Iterable[Any]) -> None:
                 raise ValueError(f"{group!r} cannot be an array and also hold {name!r}: rename one")
 
 
-def check_attrs(attrs: Any) -> dict[str, Any]:
+def check_dims(dims: Any, rank: int, name: str) -> Dims | None:
+    """Of the array `name`. A string is the name of its only axis."""
+    if dims is None:
+        return None
+    if isinstance(dims, str):
+        dims = (dims,)
+    if isinstance(dims, Mapping | Set) or not isinstance(dims, Iterable):
+        raise TypeError(f'the dims of {name!r} must be names, such as ("y", "x"), not {dims!r:.60}')
+    dims = tuple(dim if dim is None else str(_check_name(dim, "an axis's name")) for dim in dims)
+    if len(dims) != rank:
+        raise ValueError(
+            f"{name!r} has {rank} {'axis' if rank == 1 else 'axes'}, but its dims are {dims}: give "
+            "a name, or None, for each"
+        )
+    return dims if any(dims) else None
+
+
+def check_attrs(attrs: Any) -> Attrs:
     """The attributes as they will read back."""
     if attrs is None:
-        return {}
+        return Attrs()
     if not isinstance(attrs, Mapping):
         raise TypeError(f"attrs must map names to JSON values, not be a {type(attrs).__name__}")
     for name in attrs:
         _check_name(name, "an attribute's name")
     try:
-        plain = {name: _json_value(value, name) for name, value in attrs.items()}
+        attrs = attrs.typed() if isinstance(attrs, Attrs) else attrs
+        plain = Attrs({name: _json_value(value, name) for name, value in attrs.items()})
         size = len(to_json(plain))
     except RecursionError:
         raise ValueError("attrs contains itself, or is nested too deeply: flatten it") from None
@@ -287,13 +353,17 @@ def check_attrs(attrs: Any) -> dict[str, Any]:
             f"attrs take {size:,} bytes as JSON, over the limit of 1 MiB: "
             "store large values as arrays, in a mapping"
         )
+    dtypes = {name: dtype_to_keep(value) for name, value in attrs.items()}
+    plain.dtypes = {name: dtype for name, dtype in dtypes.items() if dtype}
     return plain
 
 
 def _json_value(value: Any, name: str, depth: int = 0) -> Any:
     if depth > 64:
         raise RecursionError
-    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind == "S":
+        value = np.char.decode(value, "utf-8", "surrogateescape")
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufUTO":
         value = value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
         return value

@@ -22,7 +22,14 @@ from gpuarr.formats.b2nd.writing import (
     mirror_layers,
 )
 from gpuarr.formats.contents import DenseFile, StoredFile
-from gpuarr.formats.manifest import MANIFEST_NAME, MAX_ATTRS_BYTES, Manifest, damaged_metadata
+from gpuarr.formats.labels import no_labels
+from gpuarr.formats.manifest import (
+    MANIFEST_NAME,
+    MAX_ATTRS_BYTES,
+    Manifest,
+    attrs_to_json,
+    damaged_metadata,
+)
 from gpuarr.formats.own_arrays import Blosc2Array, ChunkIndex
 from gpuarr.storage.source import ByteSource
 
@@ -177,12 +184,16 @@ def _open_own(
     if not verify:
         tolerate(array)
     attrs = partial(_saved_attrs, file.path, frame, manifest)
-    return StoredFile(file.path, "b2nd", {spec.name: array}, True, attrs, manifest.uuid, file.close)
+    opened = StoredFile(
+        file.path, "b2nd", {spec.name: array}, True, attrs, manifest.uuid, file.close
+    )
+    opened.read_labels = lambda name: manifest.labels.get(name) or no_labels()
+    return opened
 
 
 def _saved_attrs(path: str, frame: Frame, manifest: Manifest) -> Attrs:
     """The copies for stock readers have no checksum, so a change to one may as well be damage."""
-    attrs, copies = Attrs(manifest.attrs), mirror_layers(manifest.attrs)
+    attrs, copies = Attrs.from_json(attrs_to_json(manifest.attrs)), mirror_layers(manifest.attrs)
     found = {
         key.decode(errors="replace") if isinstance(key, bytes) else repr(key): chunk
         for key, chunk in frame.trailer_layers.items()

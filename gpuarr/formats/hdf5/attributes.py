@@ -11,7 +11,7 @@ from h5py import h5a, h5s, h5t
 
 from gpuarr.errors import GpuarrError, UnsupportedError
 from gpuarr.formats import limits
-from gpuarr.formats.arrays import Attrs
+from gpuarr.formats.arrays import Attrs, dtype_to_keep
 from gpuarr.formats.hdf5.structures.attributes import Value, stock_copy
 from gpuarr.formats.manifest import MANIFEST_NAME, RESERVED_PREFIX, Manifest, damaged_metadata
 
@@ -57,6 +57,7 @@ def read_attrs(
 ) -> Attrs:
     """As JSON values and complex numbers, which need no open file and no h5py."""
     attrs, used = Attrs(), 0
+    attrs.dtypes = dtypes = dict[str, str]()
     for key in owner.attrs:
         if (name := plain(key, None)).startswith(RESERVED_PREFIX):
             continue
@@ -66,7 +67,10 @@ def read_attrs(
             shape = [extent or 1 for extent in (stored.shape or ()) + stored.dtype.shape]
             cost = limits.OBJECT_BYTES * sum(itertools.accumulate(shape, operator.mul))
             limits.check_room("it", "values", used + cost, file_bytes)
-            attrs[name], used = plain(owner.attrs[key], name_of), used + cost
+            value = owner.attrs[key]
+            attrs[name], used = plain(value, name_of), used + cost
+            if stored.dtype.kind in "biuf" and dtype_to_keep(value):
+                dtypes[name] = value.dtype.name
         except (GpuarrError, *COMPLAINTS) as error:
             if isinstance(error, OSError) and error.errno:  # from the system, not from HDF5
                 raise

@@ -20,8 +20,10 @@ from gpuarr.formats.contents import Catalog, DenseFile, StoredFile, Unreadable, 
 from gpuarr.formats.hdf5.footer_table import read_table, write_pages
 from gpuarr.formats.hdf5.last_chunks import open_chunked
 from gpuarr.formats.hdf5.superblock import SUPERBLOCK_BYTES, has_extension
+from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import (
     Manifest,
+    attrs_to_json,
     damaged_metadata,
     parsing,
     spec_from_json,
@@ -48,7 +50,9 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
     """`places` has the offset and the size of each chunk in turn."""
     # A matrix's parts must share a page, and their names do not show that they belong together.
     count = 2 if manifest.sparse else 2 + len(manifest.arrays) // _ARRAYS_IN_PAGE
-    pages: list[Any] = [{"uuid": manifest.uuid, "attrs": manifest.attrs, "ragged": manifest.ragged}]
+    pages: list[Any] = [
+        {"uuid": manifest.uuid, **attrs_to_json(manifest.attrs), "ragged": manifest.ragged}
+    ]
     pages += (
         {"uuid": manifest.uuid, "ragged": {}, "layouts": [], "arrays": {}} for _ in range(1, count)
     )
@@ -70,7 +74,9 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
             page["arrays"][spec.name] += (storage.read_at(*places[spec.name]).hex(),)
     for name, rows in manifest.ragged.items():
         pages[_page_of(name, count)]["ragged"][name] = rows
-    write_pages(storage, [to_json(page).encode() for page in pages])
+    for name, labels in manifest.labels.items():
+        pages[_page_of(name, count)].setdefault("labels", {})[name] = labels.to_json()
+    write_pages(storage, [to_json(page).encode() for page in pages], bool(manifest.labels))
 
 
 def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> DenseFile | None:
@@ -80,7 +86,7 @@ def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> D
         return None
     with parsing(source.path):
         first = json.loads(texts[0])
-        uuid, attrs, ragged = first["uuid"], Attrs(first.get("attrs", {})), dict(first["ragged"])
+        uuid, attrs, ragged = first["uuid"], Attrs.from_json(first), dict(first["ragged"])
         index = _Index(source, texts if len(texts) > 1 else [b"", *texts], uuid, verify)
         sparse = {name: SparseSpec.parse(*row) for name, row in first.get("sparse", {}).items()}
         sharded = tuple(map(ShardedSpec.from_json, first.get("sharded", ())))
@@ -92,7 +98,7 @@ def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> D
     arrays = Catalog(index.names, index.open_some)
     facts = first.get("lone") is True, lambda: attrs, uuid, source.close
     kinds: Any = {"ragged": ragged, "sharded": sharded, "sparse": sparse}
-    return StoredFile(source.path, "hdf5", arrays, *facts, **kinds)
+    return StoredFile(source.path, "hdf5", arrays, *facts, **kinds, read_labels=index.labels)
 
 
 def _read_pages(source: ByteSource, only: str | None) -> list[bytes]:
@@ -127,6 +133,11 @@ class _Index:
                 page = self._page(_page_of(name, len(self._texts)))
                 if row := page["arrays"].get(name):
                     yield name, attempt(self._open, page["layouts"], name, row)
+
+    def labels(self, name: str) -> Labels:
+        with parsing(self._source.path):
+            page = self._page(_page_of(name, len(self._texts)))
+            return Labels.from_json(dict(dict(page.get("labels", {})).get(name, {})))
 
     def _page(self, number: int) -> Any:
         if number not in self.pages:

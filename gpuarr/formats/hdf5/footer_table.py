@@ -7,17 +7,19 @@ from gpuarr import _native
 from gpuarr.formats.hdf5.superblock import SUPERBLOCK_BYTES, declared_size
 from gpuarr.storage.source import ByteSource, Storage
 
-# A reader of the first version would overlook sparse matrices and sharded arrays.
-_FIRST_MAGIC, _MAGIC = b"GAINDEX\x01", b"GAINDEX\x02"
+# A reader of the first version would overlook sparse matrices and sharded arrays, and one of the
+# second, labels.
+_MAGICS = b"GAINDEX\x01", b"GAINDEX\x02", b"GAINDEX\x03"
 _ENTRY = struct.Struct("<QI")  # a page's size and CRC32C
 _SEAL = struct.Struct("<II8s")  # the count of pages, CRC32C of the superblock and their entries
 _MOST_BYTES = 1 << 30
 
 
-def write_pages(storage: Storage, texts: list[bytes]) -> None:
+def write_pages(storage: Storage, texts: list[bytes], has_labels: bool = False) -> None:
     table = b"".join(_ENTRY.pack(len(text), _native.crc32c(text)) for text in texts)
     checksum = _native.crc32c(storage.read_at(0, SUPERBLOCK_BYTES) + table)
-    index = b"".join([*texts, table, _SEAL.pack(len(texts), checksum, _MAGIC)])
+    magic = _MAGICS[2 if has_labels else 1]
+    index = b"".join([*texts, table, _SEAL.pack(len(texts), checksum, magic)])
     if len(index) <= _MOST_BYTES:
         storage.write_at(storage.size(), index)
 
@@ -30,7 +32,7 @@ def read_table(source: ByteSource | Storage) -> list[tuple[int, int, int]]:
         return []
     count, checksum, magic = _SEAL.unpack(source.read_at(end, _SEAL.size).ljust(_SEAL.size))
     size = count * _ENTRY.size
-    if magic not in (_FIRST_MAGIC, _MAGIC) or count < 2 or size > end - start:
+    if magic not in _MAGICS or count < 2 or size > end - start:
         return []
     table = source.read_at(end - size, size)
     if len(table) < size or _native.crc32c(superblock + table) != checksum:

@@ -26,6 +26,7 @@ from gpuarr.formats.hdf5.last_chunks import open_chunked, unfilled_chunks
 from gpuarr.formats.hdf5.provenance import own_manifest
 from gpuarr.formats.hdf5.snapshot import Snapshot, read_consistently
 from gpuarr.formats.hdf5.superblock import SUPERBLOCK_BYTES, has_extension, is_marked
+from gpuarr.formats.labels import no_labels
 from gpuarr.formats.manifest import RESERVED_PREFIX, Manifest, damaged_metadata
 from gpuarr.formats.own_arrays import ChunkIndex, Chunks, open_scalar
 from gpuarr.layout.grid import Shape
@@ -141,6 +142,7 @@ def open_own(file: ByteSource, verify: bool, amend: Amend) -> DenseFile | None:
             return open_own(file, verify, amend)  # so that the chunks need no patching
     facts = manifest.lone, partial(_current_attrs, file, manifest), manifest.uuid, file.close
     kinds: Any = {"ragged": manifest.ragged, "sharded": manifest.sharded, "sparse": manifest.sparse}
+    kinds["read_labels"] = lambda name: manifest.labels.get(name) or no_labels()
     return StoredFile(file.path, "hdf5", arrays, *facts, added, **kinds, edition=manifest.edition)
 
 
@@ -154,7 +156,7 @@ def _current_attrs(file: ByteSource, opened_with: Manifest) -> Attrs:
         deleted = saved.keys() - current.keys()
         attrs = Attrs({n: value for n, value in opened_with.attrs.items() if n not in deleted})
         attrs.update((n, v) for n, v in current.items() if n not in saved or v is not saved[n])
-        attrs.omissions = current.omissions
+        attrs.omissions, attrs.dtypes = current.omissions, opened_with.attrs.dtypes
         return attrs
 
     try:

@@ -1,0 +1,75 @@
+"""An array's labels: the names of its axes, and its own attributes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from gpuarr.formats.arrays import Attrs
+from gpuarr.layout.grid import Shape
+
+Dims = tuple[str | None, ...]  # None for an axis that has no name
+
+# CF's attributes that list coordinates.
+_COORDINATE_LISTS = ("coordinates", "bounds", "climatology")
+
+
+class Labels(NamedTuple):
+    dims: Dims | None  # None if no axis has a name
+    attrs: Attrs
+
+    def __bool__(self) -> bool:
+        return bool(self.dims or self.attrs)
+
+    def to_json(self) -> dict[str, Any]:
+        named = {"dims": self.dims} if self.dims else {}
+        return named | self.attrs.to_json()
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Labels":
+        dims = tuple(entry.get("dims", ()))
+        if not all(dim is None or isinstance(dim, str) for dim in dims):
+            raise ValueError(f"{dims!r:.80} are not names of axes")
+        return cls(dims or None, Attrs.from_json(entry))
+
+
+def no_labels() -> Labels:
+    return Labels(None, Attrs())
+
+
+def beside(name: str, leaf: str) -> str:
+    """The path of `leaf` in the group that holds `name`."""
+    group, slash, _ = name.rpartition("/")
+    return group + slash + leaf
+
+
+def in_sight_of(name: str, leaf: str) -> Iterable[str]:
+    """Where NetCDF would look for `leaf`: in the group of `name`, and then in those around it."""
+    while name:
+        yield beside(name, leaf)
+        name = name.rpartition("/")[0]
+
+
+def axis_coordinates(labels: Mapping[str, Labels], shapes: Mapping[str, Shape]) -> set[str]:
+    """The arrays that are named after a dimension and run along it, with or without dims."""
+    found = set()
+    for name, (dims, _) in labels.items():
+        for dim, length in zip(dims or (), shapes[name], strict=False):
+            other = beside(name, dim or "")
+            its_dims = labels[other].dims if other in labels else None
+            if its_dims[0] == dim if its_dims else shapes.get(other) == (length,):
+                found.add(other)
+    return found
+
+
+def coordinates(
+    labels: Mapping[str, Labels], shapes: Mapping[str, Shape], file_attrs: Mapping[str, Any]
+) -> set[str]:
+    """Those of the axes, and those that attributes list as CF's conventions have it."""
+    found = axis_coordinates(labels, shapes)
+    owners = [(name, each.attrs) for name, each in labels.items()]
+    for owner, attrs in [*owners, ("root", file_attrs)]:
+        for listed in map(attrs.get, _COORDINATE_LISTS):
+            # A name may itself hold spaces.
+            for leaf in [listed, *listed.split()] if isinstance(listed, str) else ():
+                nearest = (name for name in in_sight_of(owner, leaf.lstrip("/")) if name in shapes)
+                found.add(next(nearest, ""))
+    return found - {""}
