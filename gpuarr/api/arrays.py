@@ -15,7 +15,8 @@ from gpuarr.devices.placement import Placement
 from gpuarr.engines.spec import whole_number
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import Attrs, InMemoryArray, StoredArray
-from gpuarr.kinds.opening import AnyArray, OpenFile, warn_of
+from gpuarr.formats.labels import Dims
+from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, warn_of
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
 from gpuarr.layout.grid import CHUNK_BYTES, Shape
@@ -82,8 +83,16 @@ class Array:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """The array's own, in another program's file, such as NetCDF's `units`."""
-        return shown(self._file._open().get(self.name).values.attrs())
+        """The array's own, such as its `units`."""
+        file = self._file._open()
+        if file.read_labels is None or self.name in file.added:
+            return shown(file.get(self.name).values.attrs())
+        return shown(labels_of(file, self.name).attrs)
+
+    @property
+    def dims(self) -> Dims | None:
+        """A name, or None, for each axis. None if no axis has a name."""
+        return labels_of(self._file._open(), self.name).dims if self.shape else ()
 
     @property
     def ndim(self) -> int:

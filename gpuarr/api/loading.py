@@ -74,7 +74,9 @@ def load(
     location = locate(path, storage_options)
     with contextlib.closing(open_stored(location, verify, unpack=unpack, only=only)) as file:
         file = file if sparse is None else with_sparse(file)
-        as_dict = names is not None or (name is None and not file.lone)
+        if name is None and names is None:
+            only = file.main
+        as_dict = names is not None or (only is None and not file.lone)
         targets: dict[Any, Addressable] = {}
         if names is None:
             arrays = _get_all(file) if only is None else {only: file.get(only)}

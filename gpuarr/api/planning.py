@@ -19,6 +19,7 @@ from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import TREE_NAME, Manifest, check_attrs, check_dims, ragged_parts
 from gpuarr.formats.registry import Format
 from gpuarr.formats.sparse_spec import SparseSpec, sparse_parts
+from gpuarr.formats.writing import Builder
 from gpuarr.kinds.opening import AnyArray
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
@@ -45,6 +46,7 @@ class Contents:
         self.ragged: dict[str, str] = {}
         self.sparse: dict[str, SparseSpec] = {}
         self.labels: dict[str, Labels] = {}
+        self.xarray: Mapping[str, Any] = {}  # as in the manifest
         self._stored: list[StoredArray] = []
 
     @property
@@ -95,14 +97,17 @@ class Contents:
         else:
             self.parts[name] = rows_of(values, 0, *length) if length else values
 
-    def label(self, name: str, dims: Any, attrs: Any) -> None:
-        """Give an array that was added these dims and attributes. Either may be None."""
-        rank = (
-            2 if name in self.sparse else 1 if name in self.ragged else len(self.parts[name].shape)
-        )
-        self.labels[name] = Labels(check_dims(dims, rank, name), check_attrs(attrs))
+    def label(self, name: str, dims: Any, attrs: Any, xarray: Mapping[str, Any] = {}) -> None:
+        """Give an array that was added its `Labels`. `dims` and `attrs` may be None."""
+        dims = check_dims(dims, len(self.shape_of(name)), name)
+        self.labels[name] = Labels(dims, check_attrs(attrs), xarray)
         if not self.labels[name]:
             del self.labels[name]
+
+    def shape_of(self, name: str) -> Shape:
+        if name in self.ragged:
+            return (self.parts[ragged_parts(name)[1]].shape[0] - 1,)
+        return self.sparse[name].shape if name in self.sparse else self.parts[name].shape
 
     def plan(
         self, format: Format, how: Compression, chunks: Any, lone: bool, attrs: dict[str, Any]
@@ -131,17 +136,19 @@ class Contents:
                 alike[key] = plan_array(name, shape, dtype, encoding, own, wanted, least)
                 specs.append(alike[key])
         check_options_apply(self.names, specs, how, chunks)
-        return Manifest(
-            tuple(specs), lone, attrs, ragged=self.ragged, sparse=self.sparse, labels=self.labels
-        )
+        manifest = Manifest(tuple(specs), lone, attrs, ragged=self.ragged, sparse=self.sparse)
+        return replace(manifest, labels=self.labels, xarray=self.xarray)
 
     def write(self, file: LocalFile, format: Format, manifest: Manifest, call: Call) -> None:
-        sources = (part if part.shape else as_one_row(part) for part in self.parts.values())
         with self.reading(), ParallelWriter(file, call.workers) as storage:
             call.bytes_being_written = storage.bytes_in_use
             builder = format.build(storage, manifest)
-            write_all(map(Write, sources, manifest.arrays), builder, call)
+            self._write_parts(manifest, builder, call)
             builder.finish()
+
+    def _write_parts(self, manifest: Manifest, builder: Builder, call: Call) -> None:
+        sources = (part if part.shape else as_one_row(part) for part in self.parts.values())
+        write_all(map(Write, sources, manifest.arrays), builder, call)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """Around the one pass over the parts."""

@@ -181,6 +181,10 @@ class StoredArray(ABC):
         """Its own, as its format's library would show them. May read from the file."""
         return Attrs()
 
+    def dims(self) -> tuple[str | None, ...] | None:
+        """The names of its axes, in another program's file. May read from the file."""
+        return None
+
     def details(self) -> dict[str, Any]:
         """Facts about how it is stored, as JSON values. May read from the file."""
         return {}
@@ -227,6 +231,9 @@ class ArrayView(StoredArray):
 
     def attrs(self) -> Attrs:
         return self.base.attrs()
+
+    def dims(self) -> tuple[str | None, ...] | None:
+        return self.base.dims()
 
     def details(self) -> dict[str, Any]:
         return self.base.details()

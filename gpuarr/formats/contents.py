@@ -111,10 +111,17 @@ class StoredFile(Generic[Array]):
     source: ByteSource | None = None  # once `kinds.opening` has it
     shard_stamps: tuple[Hashable, ...] = ()  # of the files that an index lists
     read_labels: Callable[[str], Labels] | None = None  # for `kinds.opening.labels_of`
+    xarray: Mapping[str, Any] = field(default_factory=dict)  # as in the manifest
 
     @cached_property
     def attrs(self) -> Attrs:
         return self.read_attrs()
+
+    @property
+    def main(self) -> str | None:
+        """The array that `load` returns by itself, if the others are a DataArray's coordinates."""
+        name = self.xarray.get("main")
+        return name if isinstance(name, str) and name in self.arrays else None
 
     def names(self) -> list[str]:
         return [*self.arrays, *self.added]

@@ -15,20 +15,21 @@ _COORDINATE_LISTS = ("coordinates", "bounds", "climatology")
 class Labels(NamedTuple):
     dims: Dims | None  # None if no axis has a name
     attrs: Attrs
+    xarray: Mapping[str, Any] = {}  # JSON, for what only xarray needs to rebuild its variable
 
     def __bool__(self) -> bool:
-        return bool(self.dims or self.attrs)
+        return bool(self.dims or self.attrs or self.xarray)
 
     def to_json(self) -> dict[str, Any]:
-        named = {"dims": self.dims} if self.dims else {}
-        return named | self.attrs.to_json()
+        entry = {"dims": self.dims, **self.attrs.to_json(), "xarray": self.xarray}
+        return {key: value for key, value in entry.items() if value}
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Labels":
         dims = tuple(entry.get("dims", ()))
         if not all(dim is None or isinstance(dim, str) for dim in dims):
             raise ValueError(f"{dims!r:.80} are not names of axes")
-        return cls(dims or None, Attrs.from_json(entry))
+        return cls(dims or None, Attrs.from_json(entry), dict(entry.get("xarray", {})))
 
 
 def no_labels() -> Labels:
@@ -51,8 +52,8 @@ def in_sight_of(name: str, leaf: str) -> Iterable[str]:
 def axis_coordinates(labels: Mapping[str, Labels], shapes: Mapping[str, Shape]) -> set[str]:
     """The arrays that are named after a dimension and run along it, with or without dims."""
     found = set()
-    for name, (dims, _) in labels.items():
-        for dim, length in zip(dims or (), shapes[name], strict=False):
+    for name, each in labels.items():
+        for dim, length in zip(each.dims or (), shapes[name], strict=False):
             other = beside(name, dim or "")
             its_dims = labels[other].dims if other in labels else None
             if its_dims[0] == dim if its_dims else shapes.get(other) == (length,):

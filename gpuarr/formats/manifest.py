@@ -31,7 +31,7 @@ TREE_NAME = "__gpuarr_tree__"  # the array that describes a checkpoint
 MAX_ATTRS_BYTES = 1 << 20
 MAX_NAME_BYTES = 1024
 ROW_KINDS = ("array", "bytes", "str")
-KNOWN_FEATURES = frozenset({"editions", "labels"})
+KNOWN_FEATURES = frozenset({"editions", "labels", "abs_error"})
 
 # What json and np.dtype raise, and taking a value of the wrong type apart.
 _INVALID = (LookupError, TypeError, ValueError, OverflowError, SyntaxError, RecursionError)
@@ -54,13 +54,18 @@ class Manifest:
     sparse: dict[str, SparseSpec] = field(default_factory=dict)  # their parts are in `arrays`
     labels: Mapping[str, Labels] = field(default_factory=dict)  # of the arrays that have any
     scales: tuple[str, ...] = ()  # the empty HDF5 datasets that stand for dimensions
+    xarray: Mapping[str, Any] = field(default_factory=dict)  # as in `Labels`, for the whole file
 
     def encode(self, entries: str | None = None) -> bytes:
         """`entries` is the JSON for its arrays, between the brackets, if that is at hand."""
         if entries is None:
             listed = nest([spec_to_json(spec) for spec in self.arrays], self)
             entries = to_json(listed + [spec.to_json() for spec in self.sharded])[1:-1]
-        features = {"editions": self.edition, "labels": self.labels}
+        features = {
+            "editions": self.edition,
+            "labels": self.has_labels,
+            "abs_error": '"abs_error":' in entries,
+        }
         document = {
             "format": FORMAT_VERSION,
             "requires": [feature for feature, is_used in features.items() if is_used],
@@ -70,9 +75,9 @@ class Manifest:
             "arrays": [],
             **attrs_to_json(self.attrs),
         }
-        if self.labels:
-            document["labels"] = {name: each.to_json() for name, each in self.labels.items()}
-            document["scales"] = self.scales
+        labels = {name: each.to_json() for name, each in self.labels.items()}
+        optional = {"labels": labels, "scales": self.scales, "xarray": self.xarray}
+        document |= {key: value for key, value in optional.items() if value}
         body = to_json(document).replace('"arrays":[]', f'"arrays":[{entries}]', 1).encode()
         return _OPENING % _native.crc32c(body) + body + b"}"
 
@@ -103,8 +108,8 @@ class Manifest:
             labels = {
                 name: Labels.from_json(e) for name, e in dict(document.get("labels", {})).items()
             }
-            scales = tuple(document.get("scales", ()))
-            manifest = cls(arrays, lone, attrs, *identity, ragged, sharded, sparse, labels, scales)
+            more = labels, tuple(document.get("scales", ())), dict(document.get("xarray", {}))
+            manifest = cls(arrays, lone, attrs, *identity, ragged, sharded, sparse, *more)
             if labels:
                 manifest._check_labels()
             return manifest
@@ -115,6 +120,10 @@ class Manifest:
             check_dims(labels.dims, len(shapes[name]), name)
         if not all(isinstance(name, str) and name not in shapes for name in self.scales):
             raise ValueError("its dimension scales are impossible")
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.labels or self.xarray)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -278,7 +287,8 @@ def spec_from_json(entry: dict[str, Any], path: str) -> ArraySpec:
         and not (shape and encoding == "scalar")
     ):
         raise ValueError(f"the layout of {entry['name']!r} is impossible")
-    compression = Compression.parse(entry["codec"], entry.get("level"), entry.get("keep_bits"))
+    options = map(entry.get, ("level", "keep_bits", "abs_error"))
+    compression = Compression.parse(entry["codec"], *options)
     name = entry["name"]
     limits.check_array(path, name, shape, dtype.itemsize)
     spec = ArraySpec(name, dtype, shape, encoding, chunks, blocks, compression, entry["salt"])

@@ -9,6 +9,7 @@ from gpuarr.formats import registry
 from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.contents import Catalog, DenseFile, StoredFile, Unreadable, attempt
 from gpuarr.formats.foreign import refusals
+from gpuarr.formats.foreign.hdf5.dimension_scales import labels_from
 from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import ROW_KINDS, damaged_metadata, ragged_parts
 from gpuarr.formats.sparse_spec import sparse_parts
@@ -56,11 +57,10 @@ def labels_of(file: OpenFile, name: str) -> Labels:
     array = file.get(name)
     if file.read_labels is not None and array.name not in file.added:
         return file.read_labels(array.name)
-    if file.format != "hdf5" or file.source is None:
-        return Labels(None, array.values.attrs())
-    from gpuarr.formats.foreign.hdf5.dimension_scales import labels_of_dataset  # imports h5py
-
-    return labels_of_dataset(file.source, array.values, len(array.shape))
+    dims, attrs = array.values.dims() or None, array.values.attrs()
+    if file.format == "hdf5":
+        return labels_from(array.name, len(array.shape), attrs, dims)
+    return Labels(dims, attrs)
 
 
 def omissions_of(file: OpenFile, arrays: Iterable[AnyArray], *, whole: bool) -> list[str]:

@@ -188,6 +188,7 @@ def _open_own(
         file.path, "b2nd", {spec.name: array}, True, attrs, manifest.uuid, file.close
     )
     opened.read_labels = lambda name: manifest.labels.get(name) or no_labels()
+    opened.xarray = manifest.xarray
     return opened
 
 

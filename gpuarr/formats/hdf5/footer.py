@@ -58,6 +58,8 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
     )
     if manifest.lone:
         pages[0]["lone"] = True
+    if manifest.xarray:
+        pages[0]["xarray"] = manifest.xarray
     if manifest.sharded:
         pages[0]["sharded"] = [spec.to_json() for spec in manifest.sharded]
     if manifest.sparse:
@@ -76,7 +78,7 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
         pages[_page_of(name, count)]["ragged"][name] = rows
     for name, labels in manifest.labels.items():
         pages[_page_of(name, count)].setdefault("labels", {})[name] = labels.to_json()
-    write_pages(storage, [to_json(page).encode() for page in pages], bool(manifest.labels))
+    write_pages(storage, [to_json(page).encode() for page in pages], manifest.has_labels)
 
 
 def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> DenseFile | None:
@@ -90,6 +92,7 @@ def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> D
         index = _Index(source, texts if len(texts) > 1 else [b"", *texts], uuid, verify)
         sparse = {name: SparseSpec.parse(*row) for name, row in first.get("sparse", {}).items()}
         sharded = tuple(map(ShardedSpec.from_json, first.get("sharded", ())))
+        xarray = dict(first.get("xarray", {}))
         if len(texts) == 1:
             index.pages[1], wholes = first, ragged.keys() | sparse.keys()
             is_dense = only in first["arrays"] and str(only).rpartition("/")[0] not in wholes
@@ -97,7 +100,7 @@ def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> D
                 return open_indexed(source, verify)  # it is sharded, or an error lists the names
     arrays = Catalog(index.names, index.open_some)
     facts = first.get("lone") is True, lambda: attrs, uuid, source.close
-    kinds: Any = {"ragged": ragged, "sharded": sharded, "sparse": sparse}
+    kinds: Any = {"ragged": ragged, "sharded": sharded, "sparse": sparse, "xarray": xarray}
     return StoredFile(source.path, "hdf5", arrays, *facts, **kinds, read_labels=index.labels)
 
 

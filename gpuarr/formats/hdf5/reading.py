@@ -142,6 +142,7 @@ def open_own(file: ByteSource, verify: bool, amend: Amend) -> DenseFile | None:
             return open_own(file, verify, amend)  # so that the chunks need no patching
     facts = manifest.lone, partial(_current_attrs, file, manifest), manifest.uuid, file.close
     kinds: Any = {"ragged": manifest.ragged, "sharded": manifest.sharded, "sparse": manifest.sparse}
+    kinds["xarray"] = manifest.xarray
     kinds["read_labels"] = lambda name: manifest.labels.get(name) or no_labels()
     return StoredFile(file.path, "hdf5", arrays, *facts, added, **kinds, edition=manifest.edition)
 

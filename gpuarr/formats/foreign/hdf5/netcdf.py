@@ -49,7 +49,7 @@ def tidy(attrs: Attrs) -> Attrs:
         for name, value in attrs.items()
         if name not in _BOOKKEEPING and not name.startswith("_Netcdf4")
     )
-    shown.omissions = attrs.omissions
+    shown.omissions, shown.dtypes = attrs.omissions, attrs.dtypes
     return shown
 
 

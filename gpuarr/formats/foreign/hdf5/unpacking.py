@@ -52,9 +52,6 @@ class Unpacked(ArrayView):
     def attrs(self) -> Attrs:
         return self._describe(self.base.attrs())
 
-    def dims(self) -> tuple[str, ...] | None:
-        return self.base.dims()  # type: ignore[attr-defined]
-
     def details(self) -> dict[str, Any]:
         details = self.base.details()
         return details | {"attrs": self._describe(details["attrs"])}
