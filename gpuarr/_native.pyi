@@ -145,9 +145,7 @@ def encode(
 def adopt(
     layout: ChunkLayout, salt: int, index: int, stock: _Buffer, filled: int, out: _Buffer, /
 ) -> int: ...
-def round_floats(
-    data: _Buffer, item_bytes: int, mantissa_bits: int, dropped: int, out: _Buffer, /
-) -> None: ...
+def round_floats(data: _Buffer, rounding: Sequence[int], out: _Buffer, /) -> None: ...
 def pad_rows(
     source: _Buffer, starts: _Buffer, lengths: _Buffer, step_bytes: int, pad: int, out: _Buffer, /
 ) -> None:

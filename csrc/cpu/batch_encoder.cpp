@@ -58,9 +58,8 @@ struct Output {
   size_t size() const { return ends.empty() ? 0 : ends.back(); }
 
   void add(const Stack& stack, size_t which, size_t number, const u8* data, u32 filled) {
-    if (const Rounding& bits = stack.encoding->rounding; bits.dropped) {
-      kernels().round_floats(data, filled, bits.item_bytes, bits.mantissa_bits, bits.dropped,
-                             scratch);
+    if (const Rounding& rounding = stack.encoding->rounding; rounding.dropped) {
+      kernels().round_floats(data, filled, rounding, scratch);
       data = scratch;
     }
     const Framing& framing = stack.encoding->framing;

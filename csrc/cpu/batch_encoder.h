@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "../format/rounding.h"
 #include "choice.h"
 #include "framing.h"
 #include "strided_copy.h"
@@ -12,10 +13,6 @@
 namespace gpuarr {
 
 enum class Method { recipes, raw, outside };
-
-struct Rounding {
-  u32 item_bytes, mantissa_bits, dropped;  // nothing is rounded if none are dropped
-};
 
 // How the chunks of arrays of one kind are encoded.
 struct Encoding {

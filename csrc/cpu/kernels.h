@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../format/base.h"
+#include "../format/rounding.h"
 
 namespace gpuarr {
 
@@ -58,8 +59,7 @@ struct Kernels {
 
   u32 (*crc32c)(const u8* data, size_t size);
   u32 (*fletcher32)(const u8* data, size_t size);
-  void (*round_floats)(const u8* in, size_t size, u32 item_bytes, u32 mantissa_bits, u32 dropped,
-                       u8* out);
+  void (*round_floats)(const u8* in, size_t size, Rounding how, u8* out);
 };
 
 // The table in use: the fastest that this CPU runs, unless use_kernels chose another.

@@ -216,9 +216,8 @@ AVX2 inline u64 feed_crc(u64 crc, u64 word) { return _mm_crc32_u64(crc, word); }
 AVX2 u32 crc32c(const u8* data, size_t size) { return loops::crc32c<feed_crc>(data, size); }
 AVX2 u32 fletcher32(const u8* data, size_t size) { return loops::fletcher32(data, size); }
 
-AVX2 void round_floats(const u8* in, size_t size, u32 item_bytes, u32 mantissa_bits, u32 dropped,
-                       u8* out) {
-  loops::round_floats(in, size, item_bytes, mantissa_bits, dropped, out);
+AVX2 void round_floats(const u8* in, size_t size, Rounding how, u8* out) {
+  loops::round_floats(in, size, how, out);
 }
 
 }  // namespace

@@ -124,20 +124,27 @@ GPUARR_LOOP u32 crc32c(const u8* data, size_t size) {
 }
 
 template <class Bits>
-GPUARR_LOOP void round_items(const u8* in, size_t size, u32 mantissa_bits, u32 dropped, u8* out) {
+GPUARR_LOOP void round_each(const u8* in, size_t size, Rounding how, u8* out) {
   for (size_t at = 0; at + sizeof(Bits) <= size; at += sizeof(Bits)) {
     Bits value;
     std::memcpy(&value, in + at, sizeof value);
-    value = round_mantissa(value, mantissa_bits, dropped);
+    value = round_float(value, how);
     std::memcpy(out + at, &value, sizeof value);
   }
 }
 
-GPUARR_LOOP void round_floats(const u8* in, size_t size, u32 item_bytes, u32 mantissa_bits,
-                              u32 dropped, u8* out) {
-  if (item_bytes == 2) round_items<u16>(in, size, mantissa_bits, dropped, out);
-  if (item_bytes == 4) round_items<u32>(in, size, mantissa_bits, dropped, out);
-  if (item_bytes == 8) round_items<u64>(in, size, mantissa_bits, dropped, out);
+// Each branch gets a loop of its own, which does not compute the other cases' results too.
+template <class Bits>
+GPUARR_LOOP void round_items(const u8* in, size_t size, Rounding how, u8* out) {
+  if (how.is_swapped) return round_each<Bits>(in, size, how, out);
+  if (how.step) return round_each<Bits>(in, size, how, out);
+  round_each<Bits>(in, size, how, out);
+}
+
+GPUARR_LOOP void round_floats(const u8* in, size_t size, Rounding how, u8* out) {
+  if (how.item_bytes == 2) round_items<u16>(in, size, how, out);
+  if (how.item_bytes == 4) round_items<u32>(in, size, how, out);
+  if (how.item_bytes == 8) round_items<u64>(in, size, how, out);
 }
 
 }  // namespace gpuarr::loops

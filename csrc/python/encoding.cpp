@@ -19,12 +19,14 @@ void require_capacity(const ChunkLayout& layout, const Bytes& out) {
   require(out.size() >= encode_capacity(layout), "the output buffer is too small");
 }
 
-void check_rounding(Rounding bits) {
-  require(bits.item_bytes == 2 || bits.item_bytes == 4 || bits.item_bytes == 8,
-          "unknown float size");
-  require(bits.dropped && bits.dropped <= bits.mantissa_bits &&
-              bits.mantissa_bits < 8 * bits.item_bytes - 1,
+Rounding checked_rounding(const std::vector<u32>& fields) {
+  const Rounding how = {fields.at(0), fields.at(1), fields.at(2), fields.at(3), fields.at(4)};
+  require(how.item_bytes == 2 || how.item_bytes == 4 || how.item_bytes == 8, "unknown float size");
+  // Dropping two bits more than the mantissa leaves zero, which only a step may do.
+  require(how.mantissa_bits < 8 * how.item_bytes - 2 && how.dropped &&
+              how.dropped <= how.mantissa_bits + (how.step ? 2 : 0),
           "bad bit counts");
+  return how;
 }
 
 void make_framing(Framing* self, nb::bytes header, nb::bytes footer, bool fletcher) {
@@ -55,7 +57,7 @@ void make_encoding(Encoding* self, const ChunkLayout& layout, const std::vector<
   require(method == Method::outside || capacity >= encode_capacity(layout), "too little capacity");
   Rounding bits = {};
   if (!rounding.empty()) {
-    check_rounding(bits = {rounding.at(0), rounding.at(1), rounding.at(2)});
+    bits = checked_rounding(rounding);
     require(layout.item_bytes % bits.item_bytes == 0, "an item is no whole number of floats");
   }
   new (self) Encoding{layout, chunk_shape, method, bits, framing, capacity};
@@ -171,15 +173,13 @@ void bind_encoding(nb::module_& m) {
     return adopt_chunk(layout, {salt, index}, stock.data(), stock.size(),
                        checked_filled(layout, filled), out.data());
   });
-  m.def("round_floats",
-        [](nb::handle source, u32 item_bytes, u32 mantissa_bits, u32 dropped, nb::handle target) {
-          const Bytes data(source), out(target, PyBUF_WRITABLE);
-          check_rounding({item_bytes, mantissa_bits, dropped});
-          require(out.size() == data.size() && data.size() % item_bytes == 0, "the sizes differ");
-          const ReleasedGil released;
-          kernels().round_floats(data.data(), data.size(), item_bytes, mantissa_bits, dropped,
-                                 out.data());
-        });
+  m.def("round_floats", [](nb::handle source, const std::vector<u32>& fields, nb::handle target) {
+    const Bytes data(source), out(target, PyBUF_WRITABLE);
+    const Rounding how = checked_rounding(fields);
+    require(out.size() == data.size() && data.size() % how.item_bytes == 0, "the sizes differ");
+    const ReleasedGil released;
+    kernels().round_floats(data.data(), data.size(), how, out.data());
+  });
 }
 
 }  // namespace gpuarr

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpuarr import _native
 from gpuarr.caching import cached_property
+from gpuarr.engines.rounding import Rounding, plan_rounding
 from gpuarr.errors import UnsupportedError
 from gpuarr.layout import grid as grids
 from gpuarr.layout.dtypes import float_format
@@ -117,12 +118,9 @@ class ArraySpec:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def rounding(self) -> tuple[int, int, int] | None:
-        """A float's bytes, its mantissa bits and how many of them to drop, if any."""
-        keep_bits = self.compression.keep_bits
-        if keep_bits is None or (floats := float_format(self.dtype)) is None:
-            return None
-        return (*floats, floats[1] - keep_bits) if keep_bits < floats[1] else None
+    def rounding(self) -> Rounding | None:
+        how = self.compression
+        return plan_rounding(self.dtype, how.keep_bits, how.abs_error) if how.is_lossy else None
 
     def copy(self, name: str, salt: int, checksum: int | None = None) -> "ArraySpec":
         """For another array of the same kind and shape. What follows from those is shared."""
@@ -187,10 +185,6 @@ def plan_array(
         raise UnsupportedError(f"{name!r} has shape {shape}, which spans over 1 PiB: reshape it")
     if compression.is_lossy and float_format(dtype) is None:
         compression = compression.lossless()
-    if compression.keep_bits is not None and not dtype.isnative:
-        raise UnsupportedError(
-            f"keep_bits needs native byte order, but {name!r} is {dtype}: convert it first"
-        )
     blocks: Shape
     if not shape:
         chunks = blocks = (1,)

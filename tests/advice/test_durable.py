@@ -278,7 +278,6 @@ def test_sparse_and_ragged_arrays(matrix):
         (X, {"level": 3}, 'pass codec="zstd"', X, {"codec": "zstd", "level": 3}),
         (X, {"chunks": (1,)}, "one extent for each axis", X, {"chunks": (1, 2)}),
         (X, {"chunks": (1,)}, "a number of rows", X, {"chunks": 1}),
-        (X.astype(">f8"), {"keep_bits": 9}, "convert it", X, {"keep_bits": 9}),
         (X.astype(object), {}, "astype()", X.astype(object).astype(float), {}),
         (X[(None,) * 15], {}, "reshape it", X, {}),
     ],

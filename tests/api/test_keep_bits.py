@@ -82,5 +82,10 @@ def test_only_floats_are_rounded(tmp_path):
     assert [entry.get("keep_bits") for entry in manifest_of(path)["arrays"]] == [1, None]
     with pytest.raises(ValueError, match="drop keep_bits="):
         gpuarr.save(ids, path, keep_bits=1)
-    with pytest.raises(gpuarr.UnsupportedError, match="byte order"):
-        gpuarr.save(filled(9, ">f4"), path, keep_bits=1)
+
+
+@pytest.mark.parametrize("dtype", [">f2", ">f4", ">f8", ">c8"])
+def test_big_endian_floats_are_rounded_alike(path, dtype):
+    array = filled(999, dtype[1:])
+    expected = rounded(array, path, 3).byteswap().view(dtype)
+    assert_same(rounded(array.byteswap().view(dtype), path, 3), expected)

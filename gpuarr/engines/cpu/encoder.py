@@ -48,7 +48,7 @@ def sizes_by_engine(spec: ArraySpec, block: np.ndarray) -> tuple[int, int]:
     """What a block takes without the `general` recipe, and with it. It may change the block."""
     data, whole = block.reshape(-1).view(np.uint8), spec.layout
     if spec.rounding:
-        _native.round_floats(data, *spec.rounding, data)
+        _native.round_floats(data, spec.rounding, data)
     layout = _native.ChunkLayout(whole.item_bytes, whole.pixel_bytes, len(data), len(data), 1)
     choice, spare = _native.choose(layout, data), np.empty(layout.capacity, np.uint8)
     plain = best = _native.encode(layout, choice.coding, 0, 0, data, spare)

@@ -7,6 +7,7 @@ import numpy as np
 from gpuarr._native import MAX_STREAM_BYTES, ChunkLayout
 from gpuarr.devices.kernels import launch
 from gpuarr.engines.cuda.batches import ALIGNMENT, MAX_PLANES, Kind, describe, fields
+from gpuarr.engines.rounding import Rounding
 from gpuarr.layout.grid import divide_up, round_up
 
 _STREAM_SLACK = 32  # for a stream's size field, and for aligning it
@@ -15,7 +16,7 @@ _THREADS, _STREAM_THREADS = 256, 128
 _MOST_ROUNDING_BLOCKS, _LEAST_BYTES_ROUNDED = 2048, 16 << 10
 
 
-def round_floats(address: int, nbytes: int, rounding: tuple[int, int, int], stream: Any) -> None:
+def round_floats(address: int, nbytes: int, rounding: Rounding, stream: Any) -> None:
     """Queue ArraySpec's `rounding`, in place, of whole 16-byte vectors."""
     blocks = min(_MOST_ROUNDING_BLOCKS, divide_up(nbytes, _LEAST_BYTES_ROUNDED))
     arguments = (np.uint64(address), np.uint64(address), *map(np.uint32, (nbytes, *rounding)))

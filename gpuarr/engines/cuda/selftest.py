@@ -13,6 +13,7 @@ from gpuarr.devices.cuda import DeviceArray
 from gpuarr.devices.lane import Download, Lane
 from gpuarr.devices.transfer import reorders_rightly
 from gpuarr.engines.cuda import batches, decoder, encoder, nonzeros
+from gpuarr.engines.rounding import Rounding
 from gpuarr.errors import DeviceError
 from gpuarr.layout.grid import round_up
 
@@ -20,7 +21,14 @@ SOURCES = ("encode.cu", "decode.cu", "reorder.cu", "nonzeros.cu", "gather.cu")
 
 _BLOCK_BYTES = 128 << 10
 _SALT = 0x5E1F7E57
-_ROUNDINGS = ((2, 10, 3), (4, 23, 9), (8, 52, 40))
+_ROUNDINGS = (
+    Rounding(2, 10, 3, 0, False),
+    Rounding(4, 23, 9, 0, True),
+    Rounding(8, 52, 40, 0, False),
+    Rounding(2, 10, 12, 15, True),
+    Rounding(4, 23, 25, 140, False),
+    Rounding(8, 52, 54, 1060, False),
+)
 # Its memory holds the input, then the output, and then scratch.
 _OUTPUT, _SCRATCH, _MEMORY_BYTES = 1 << 20, 2 << 20, 4 << 20
 
@@ -111,7 +119,7 @@ def _check_rounding(lane: Lane, start: int) -> str | None:
     for rounding in _ROUNDINGS:
         lane.upload_copy(start, known)
         encoder.round_floats(start, known.nbytes, rounding, lane.stream)
-        _native.round_floats(known, *rounding, rounded)
+        _native.round_floats(known, rounding, rounded)
         if not np.array_equal(_download(lane, start, known.nbytes), rounded):
             return "floats were rounded wrongly"
     return None
