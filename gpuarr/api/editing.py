@@ -16,6 +16,7 @@ from gpuarr import interrupts
 from gpuarr.api import planning
 from gpuarr.api.arrays import Array
 from gpuarr.api.committing import CheckedAttrs, Committer
+from gpuarr.api.compression_options import CompressionOptions
 from gpuarr.api.file import File
 from gpuarr.api.kept_attrs import attrs_to_save
 from gpuarr.changing import broadcasting, casting, records
@@ -91,6 +92,7 @@ class EditedFile(Committer, File):
         codec: str = "auto",
         level: int | None = None,
         keep_bits: int | None = None,
+        abs_error: float | None = None,
     ) -> Array:
         """Add an array of zeros. The options are as for `save`."""
         shape = tuple(whole_number(n, "shape") for n in (shape if np.ndim(shape) else [shape]))
@@ -103,7 +105,8 @@ class EditedFile(Committer, File):
         check_storable(dtype)
         contents = planning.Contents()  # only for its plan, so the values are never read
         contents.add_memory(name, LazyArray(shape, dtype, lambda box, out: None, None, False))
-        self._call(self._create, contents, Compression.parse(codec, level, keep_bits), chunks)
+        how = CompressionOptions.parse(codec, level, keep_bits, abs_error)
+        self._call(self._create, contents, how, chunks)
         return self[name]
 
     def __getitem__(self, name: str) -> Array:
@@ -140,7 +143,7 @@ class EditedFile(Committer, File):
     def _assign(self, array: Array, key: Any, value: Any) -> None:
         self._call(self._write, array, key, value)
 
-    def _create(self, contents: planning.Contents, how: Compression, chunks: Any) -> None:
+    def _create(self, contents: planning.Contents, how: CompressionOptions, chunks: Any) -> None:
         (name,) = contents.names
         self._check_name(name)
         if name in self:

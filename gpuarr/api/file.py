@@ -8,6 +8,7 @@ from gpuarr.devices.placement import Placement
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.contents import Unreadable
 from gpuarr.formats.hdf5.editions import changed
+from gpuarr.kinds.foreign_sparse import with_sparse_groups
 from gpuarr.kinds.opening import AnyArray, OpenFile, open_source, open_stored, warn_of
 from gpuarr.layout.grid import Shape
 from gpuarr.pipeline.call import Settings
@@ -42,6 +43,7 @@ class File(Mapping[str, "Array"]):
             stored = open_stored(path, verify, unpack=unpack)
         else:
             stored = open_source(source, verify, unpack=unpack)
+        stored = with_sparse_groups(stored)
         warn_of(stored.omissions)
         if stored.source is not None and (stored.uuid is None or stored.added):
             wait_for_next_stamp(stored.source)
@@ -98,6 +100,7 @@ class File(Mapping[str, "Array"]):
 
     def _reopen(self) -> None:
         stored = open_stored(self._absolute_path, self._verify, unpack=self._unpack)
+        stored = with_sparse_groups(stored)
         # An earlier copy of a file that grew has its UUID, but not all its rows.
         shrank = any(shape < self._shapes.get(name, ()) for name, shape in _shapes(stored).items())
         if shrank or (stored.uuid or _stamp(stored)) != self._identity:

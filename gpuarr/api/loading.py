@@ -12,7 +12,7 @@ from gpuarr.devices.placement import Placement
 from gpuarr.errors import CorruptFileError, GpuarrError, naming
 from gpuarr.formats.arrays import IF_REWRITTEN, StoredArray
 from gpuarr.formats.manifest import TREE_NAME
-from gpuarr.kinds.foreign_sparse import with_sparse
+from gpuarr.kinds.foreign_sparse import with_sparse, with_sparse_groups
 from gpuarr.kinds.opening import AnyArray, OpenFile, omissions_of, open_stored, warn_of
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
@@ -73,7 +73,10 @@ def load(
     only = name if names is None else None
     location = locate(path, storage_options)
     with contextlib.closing(open_stored(location, verify, unpack=unpack, only=only)) as file:
-        file = file if sparse is None else with_sparse(file)
+        if sparse is not None:
+            file = with_sparse(file)
+        elif name is not None:
+            file = with_sparse_groups(file)
         if name is None and names is None:
             only = file.main
         as_dict = names is not None or (only is None and not file.lone)

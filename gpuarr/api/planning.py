@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from gpuarr.api.arrays import Array
+from gpuarr.api.compression_options import CompressionOptions
+from gpuarr.api.dims import with_dims
 from gpuarr.changing import rows
 from gpuarr.devices import intake, sparse_matrices
 from gpuarr.devices.host import HostArray
 from gpuarr.devices.memory import LazyArray, Memory, as_one_row, nbytes_of, rows_of
 from gpuarr.engines.spec import ArraySpec, Compression, new_salt, plan_array
 from gpuarr.formats.arrays import StoredArray, fetching_ahead
-from gpuarr.formats.labels import Labels
+from gpuarr.formats.labels import Labels, coordinates
 from gpuarr.formats.manifest import TREE_NAME, Manifest, check_attrs, check_dims, ragged_parts
 from gpuarr.formats.registry import Format
 from gpuarr.formats.sparse_spec import SparseSpec, sparse_parts
@@ -23,7 +25,7 @@ from gpuarr.formats.writing import Builder
 from gpuarr.kinds.opening import AnyArray
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
-from gpuarr.kinds.variable_length import as_ragged
+from gpuarr.kinds.variable_length import without_objects
 from gpuarr.layout.dtypes import bits_dtype, check_storable
 from gpuarr.layout.grid import BLOCK_BYTES, CHUNK_BYTES, Box, Grid, Shape, trim_to_blocks
 from gpuarr.layout.selection import everything, from_box
@@ -54,7 +56,7 @@ class Contents:
         return sum(map(nbytes_of, self.parts.values()))
 
     def add(self, name: str, value: Any) -> None:
-        if isinstance(value, Array) and (value.ndim == 1 or not value.dtype.hasobject):
+        if isinstance(value, Array):
             self.add_stored(name, value._stored(), value.shape[:1])
             return
         self.names.append(name)
@@ -62,9 +64,7 @@ class Contents:
             *facts, parts = sparse_matrices.take_apart(value)
             self._add_sparse(name, SparseSpec.parse(*facts), list(map(intake.readable, parts)))
             return
-        if isinstance(value, Array) or (
-            intake.is_a(value, "h5py.Dataset") and value.dtype.hasobject
-        ):
+        if intake.is_a(value, "h5py.Dataset") and value.dtype.hasobject:
             value = np.asarray(value)
         if type(value) is np.ndarray and value.dtype.kind in "OT":
             value = _without_objects(value)
@@ -87,7 +87,7 @@ class Contents:
             self._add_sparse(name, array.spec, list(map(self._lazy, array.parts)))
             return
         if array.row_kind == "dense" and array.dtype.hasobject:
-            array = as_ragged(array.values)
+            array = without_objects(array.values)
         values = self._lazy(array.values)
         if isinstance(array, StoredRagged):
             (count,) = length or array.shape
@@ -109,35 +109,61 @@ class Contents:
             return (self.parts[ragged_parts(name)[1]].shape[0] - 1,)
         return self.sparse[name].shape if name in self.sparse else self.parts[name].shape
 
+    def name_axes(self, dims: Any) -> None:
+        """With the user's `dims=`, which overrides those that the arrays brought."""
+        if dims is not None:
+            shapes = {name: self.shape_of(name) for name in self.names}
+            self.labels = with_dims(self.labels, shapes, dims)
+
     def plan(
-        self, format: Format, how: Compression, chunks: Any, lone: bool, attrs: dict[str, Any]
+        self,
+        format: Format,
+        how: Compression | CompressionOptions,
+        chunks: Any,
+        lone: bool,
+        attrs: dict[str, Any],
     ) -> Manifest:
+        options = CompressionOptions(how) if isinstance(how, Compression) else how
+        options.check_names(self.names)
+        check_chunk_names(self.names, chunks)
+        wholes, exact = self.ragged.keys() | self.sparse.keys(), self._coordinates(attrs)
         given = chunks if isinstance(chunks, Mapping) else {}
         given = {ragged_parts(n)[0] if n in self.ragged else n: c for n, c in given.items()}
         given |= {part: given.get(n) for n in self.sparse for part in sparse_parts(n)[:2]}
-        wholes = self.ragged.keys() | self.sparse.keys()
         least = min(BLOCK_BYTES, max(_SPARE_BYTES // (len(self.parts) or 1), _LEAST_CHUNK_BYTES))
         specs: list[ArraySpec] = []
         alike: dict[object, ArraySpec] = {}
+        planned: dict[str, Compression] = {}
         for name, source in self.parts.items():
             shape, dtype, wanted = source.shape, source.dtype, given.get(name)
-            if not isinstance(chunks, Mapping) and name.rpartition("/")[0] not in wholes:
-                wanted = None if name == TREE_NAME else chunks
+            whole = name.rpartition("/")[0]
+            if whole not in wholes:
+                whole = name
+                if not isinstance(chunks, Mapping) and name != TREE_NAME and name not in exact:
+                    wanted = chunks
             if wanted is None and isinstance(source, LazyArray):
                 wanted = _chunks_to_read_once(source)
-            # Equal dtypes can differ in a record's alignment, so only the very same one counts.
-            if (key := (shape, id(dtype), repr(wanted))) in alike:
-                specs.append(alike[key].copy(name, new_salt()))
-            else:
+            own = options.common
+            if options.is_lossy:
                 # An optimizer counts its steps in a float.
                 is_counter = TREE_NAME in self.parts and math.prod(shape) == 1
-                own = replace(how, keep_bits=None) if is_counter else how
+                own = options.of(whole, is_counter or whole in exact)
+            # Equal dtypes can differ in a record's alignment, so only the very same one counts.
+            if (key := (shape, id(dtype), repr(wanted), own.keep_bits, own.abs_error)) in alike:
+                specs.append(alike[key].copy(name, new_salt()))
+            else:
                 encoding = format.encoding(shape, own)
                 alike[key] = plan_array(name, shape, dtype, encoding, own, wanted, least)
                 specs.append(alike[key])
-        check_options_apply(self.names, specs, how, chunks)
+            planned.setdefault(whole, specs[-1].compression)  # its values are its first part
+        options.check_applied(planned, self.labels)
         manifest = Manifest(tuple(specs), lone, attrs, ragged=self.ragged, sparse=self.sparse)
         return replace(manifest, labels=self.labels, xarray=self.xarray)
+
+    def _coordinates(self, attrs: dict[str, Any]) -> set[str]:
+        if not self.labels and "coordinates" not in attrs:
+            return set()
+        return coordinates(self.labels, {name: self.shape_of(name) for name in self.names}, attrs)
 
     def write(self, file: LocalFile, format: Format, manifest: Manifest, call: Call) -> None:
         with self.reading(), ParallelWriter(file, call.workers) as storage:
@@ -226,13 +252,6 @@ class _Rows(list[Any]):
     """Ragged even if they are all of one length."""
 
 
-def check_options_apply(
-    names: list[str], specs: list[ArraySpec], compression: Compression, chunks: Any
-) -> None:
+def check_chunk_names(names: list[str], chunks: Any) -> None:
     if isinstance(chunks, Mapping) and (unknown := chunks.keys() - set(names)):
         raise ValueError(f"chunks names {unknown.pop()!r}, but the arrays are {names}")
-    if compression.keep_bits is not None and all(s.compression.keep_bits is None for s in specs):
-        raise ValueError(
-            "keep_bits rounds float16, bfloat16, float32, float64 and complex values, "
-            "and there are none here: drop keep_bits="
-        )

@@ -9,16 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuarr.api.arrays import Array
+from gpuarr.api.arrays import Array, SparseArray
 from gpuarr.api.background import save_later
+from gpuarr.api.compression_options import CompressionOptions
+from gpuarr.api.file import File
 from gpuarr.api.kept_attrs import attrs_to_save
 from gpuarr.api.planning import Contents
 from gpuarr.api.uploading import new_file
 from gpuarr.devices import intake
-from gpuarr.engines.spec import Compression
 from gpuarr.errors import naming
 from gpuarr.formats.manifest import LONE_NAME, TREE_NAME, Manifest, check_array_names, check_attrs
 from gpuarr.formats.registry import Format, format_for
+from gpuarr.kinds.foreign_sparse import beside_matrices
 from gpuarr.layout.sizes import format_bytes, format_ratio, format_seconds
 from gpuarr.pipeline.call import Call, Progress, Settings, check_progress
 from gpuarr.storage.location import (
@@ -59,7 +61,7 @@ class Save:
 
     path: Location
     format: Format
-    compression: Compression
+    compression: CompressionOptions
     settings: Settings
     sync: bool | None
     progress: Progress
@@ -73,13 +75,14 @@ class Save:
         path: Any,
         codec: str,
         level: int | None,
-        keep_bits: int | None,
+        keep_bits: Any,
         engine: str,
         threads: int | None,
         sync: bool | None,
         progress: Progress,
         wait: bool,
         storage_options: Any,
+        abs_error: Any = None,
     ) -> Self:
         started = time.perf_counter()
         if (
@@ -90,7 +93,7 @@ class Save:
             raise TypeError("the array comes first, unlike in NumPy: call gpuarr.save(x, path)")
         path = locate(path, storage_options)
         format, settings = format_for(name_for_format(path)), Settings.parse(engine, threads)
-        compression = Compression.parse(codec, level, keep_bits)
+        compression = CompressionOptions.parse(codec, level, keep_bits, abs_error)
         check_progress(progress)
         if not isinstance(wait, bool | np.bool_):
             raise TypeError(f"wait must be True or False, not {wait!r}")
@@ -126,7 +129,9 @@ def save(
     level: int | None = None,
     chunks: Any = None,
     attrs: Mapping[str, Any] | None = None,
-    keep_bits: int | None = None,
+    dims: Any = None,
+    keep_bits: int | Mapping[str, int | None] | None = None,
+    abs_error: float | Mapping[str, float | None] | None = None,
     engine: str = "auto",
     threads: int | None = None,
     sync: bool | None = None,
@@ -150,7 +155,10 @@ def save(
         chunks: Rows in a chunk, a chunk shape, or a mapping of names to either.
         attrs: Names and JSON values, up to 1 MiB in all. They are added to those that an open file
             or an array on disk brings with it, and None leaves one of those out.
+        dims: A name for each axis, such as ("y", "x"), or a mapping of arrays' names to those.
         keep_bits: Round floats to this many mantissa bits. This loses data; the default does not.
+            A mapping rounds the arrays that it names. One number rounds all but coordinates.
+        abs_error: Round floats so that none changes by more than this. It may be a mapping too.
         engine: Where to compress: "cpu", "gpu" or "auto".
         threads: By default, the cores that this process may use.
         sync: Whether to flush to stable storage. By default, only when replacing a file.
@@ -166,7 +174,18 @@ def save(
         report = gpuarr.save(matrix, "matrix.h5", attrs={"units": "mm"})
     """
     job = Save.parse(
-        x, path, codec, level, keep_bits, engine, threads, sync, progress, wait, storage_options
+        x,
+        path,
+        codec,
+        level,
+        keep_bits,
+        engine,
+        threads,
+        sync,
+        progress,
+        wait,
+        storage_options,
+        abs_error,
     )
     contents = Contents()
     if lone := not intake.is_mapping(x):
@@ -178,11 +197,15 @@ def save(
             f"{job.path}: a .b2nd file holds one array. Save a mapping, ragged rows or a sparse "
             "matrix as .h5."
         )
+    contents.name_axes(dims)
     return job.run(contents, chunks, lone, attrs_to_save(x, attrs))
 
 
 def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> None:
     values = dict(arrays.items())
+    if isinstance(arrays, File):
+        matrices = {name for name, value in values.items() if isinstance(value, SparseArray)}
+        values = beside_matrices(values, matrices)
     for name, value in values.items():
         if intake.is_mapping(value):
             raise TypeError(

@@ -8,11 +8,11 @@ from typing import Any
 
 from gpuarr import interrupts
 from gpuarr.api.committing import CheckedAttrs, Committer
+from gpuarr.api.compression_options import CompressionOptions
 from gpuarr.api.writer_options import WriterOptions
 from gpuarr.changing.rows import Batch, take_batch
 from gpuarr.changing.table import Table
 from gpuarr.devices import intake
-from gpuarr.engines.spec import Compression
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.manifest import LONE_NAME, check_array_names, check_attrs
 from gpuarr.formats.registry import format_for, format_of
@@ -52,7 +52,8 @@ class Writer(Committer):
         level: int | None = None,
         chunks: Any = None,
         attrs: Mapping[str, Any] | None = None,
-        keep_bits: int | None = None,
+        keep_bits: int | Mapping[str, int | None] | None = None,
+        abs_error: float | Mapping[str, float | None] | None = None,
         engine: str = "auto",
         threads: int | None = None,
         sync: bool | None = None,
@@ -62,7 +63,7 @@ class Writer(Committer):
                 f'mode must be "w" to start a file or "a" to continue one, not {mode!r}'
             )
         self.path, self.mode = path_to_edit(path), mode
-        compression = Compression.parse(codec, level, keep_bits)
+        compression = CompressionOptions.parse(codec, level, keep_bits, abs_error)
         settings, new_attrs = Settings.parse(engine, threads), check_attrs(attrs)
         check_codec(codec, settings)
         check_available(settings)
@@ -116,7 +117,7 @@ class Writer(Committer):
         batches = self._take(table, rows)
         if batches is None:
             return
-        specs = None if table.row_types else self._options.plan(batches)
+        specs = None if table.row_types else self._options.plan(batches, {}, set())
 
         def take() -> None:
             if specs is not None:

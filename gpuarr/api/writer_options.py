@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuarr.api.planning import check_options_apply
+from gpuarr.api.compression_options import CompressionOptions
+from gpuarr.api.planning import check_chunk_names
 from gpuarr.changing.rows import Batch, RowType
 from gpuarr.changing.table import Table
 from gpuarr.engines.spec import ArraySpec, Compression, plan_array
+from gpuarr.formats.labels import Labels, coordinates
 from gpuarr.formats.manifest import LONE_NAME, ragged_parts
 from gpuarr.formats.registry import Format
 from gpuarr.pipeline.call import Settings
@@ -23,33 +25,41 @@ _LEAST_CHUNK_BYTES = 16 << 10
 class WriterOptions:
     path: str
     format: Format
-    compression: Compression
+    compression: CompressionOptions
     chunks: Any
 
-    def plan(self, batches: dict[str, Batch]) -> tuple[ArraySpec, ...]:
-        """The empty dense arrays that will hold these."""
+    def plan(
+        self, batches: dict[str, Batch], labels: Mapping[str, Labels], exact: set[str]
+    ) -> tuple[ArraySpec, ...]:
+        """The empty dense arrays that will hold these. The `exact` ones are coordinates."""
         kinds = [batch.row_type.kind for batch in batches.values()]
         if not self.format.holds_mappings and (list(batches), kinds) != ([LONE_NAME], ["dense"]):
             raise ValueError(
                 f"{self.path}: a .b2nd file holds one dense array. Write several arrays or "
                 "ragged rows to .h5."
             )
+        self.compression.check_names(batches)
+        check_chunk_names(list(batches), self.chunks)
+        planned = {}
         # Each array holds a chunk's rows in memory, so a wide table gets smaller chunks.
         specs, room = [], max(_LEAST_CHUNK_BYTES, MEMORY_BUDGET // len(batches))
         for name, batch in batches.items():
-            spec = self._plan_rows(name, batch.row_type, self.compression, room)
+            how = self.compression.of(name, name in exact)
+            spec = self._plan_rows(name, batch.row_type, how, room, name in exact)
+            planned[name] = spec.compression
             specs.append(replace(spec, shape=(0, *spec.shape[1:])))
             if batch.lengths is not None:
-                lossless = replace(self.compression, keep_bits=None)
                 offsets = ragged_parts(name)[1], (1,), np.dtype("<i8")
-                planned = plan_array(*offsets, spec.encoding, lossless, None, room)
-                specs.append(replace(planned, shape=(0,)))
-        check_options_apply(list(batches), specs, self.compression, self.chunks)
+                spec = plan_array(*offsets, spec.encoding, how.lossless(), None, room)
+                specs.append(replace(spec, shape=(0,)))
+        self.compression.check_applied(planned, labels)
         return tuple(specs)
 
-    def _plan_rows(self, name: str, rows: RowType, how: Compression, room: int | None) -> ArraySpec:
+    def _plan_rows(
+        self, name: str, rows: RowType, how: Compression, room: int | None, is_coordinate: bool
+    ) -> ArraySpec:
         """Of a dense array, or of a ragged one's values, whose chunks only a mapping can set."""
-        chunks = self.chunks if rows.kind == "dense" else None
+        chunks = self.chunks if rows.kind == "dense" and not is_coordinate else None
         if isinstance(self.chunks, Mapping):
             chunks = self.chunks.get(name)
         shape = (1, *rows.inner)
@@ -59,20 +69,27 @@ class WriterOptions:
 
     def check_matches(self, table: Table, settings: Settings) -> None:
         """An option left at its default follows the file; one that was set must not be ignored."""
+        manifest = table.manifest
+        exact = coordinates(manifest.labels, manifest.shapes, manifest.attrs)
+        if table.row_types:
+            self.compression.check_names(table.row_types)
         for name, rows in table.row_types.items():
-            stored, given = table.stored_spec(name), self.compression
+            stored, given = table.stored_spec(name), self.compression.of(name, name in exact)
             has = stored.compression
             check_codec(has.codec, settings)
             wanted = replace(
                 has if given.codec == "auto" else given,
                 keep_bits=has.keep_bits if given.keep_bits is None else given.keep_bits,
+                abs_error=has.abs_error if given.abs_error is None else given.abs_error,
             )
-            planned = self._plan_rows(name, rows, wanted, None)
+            planned = self._plan_rows(name, rows, wanted, None, name in exact)
             chunks = self.chunks.get(name) if isinstance(self.chunks, Mapping) else self.chunks
-            sets_chunks = chunks is not None and (rows.kind == "dense" or chunks is not self.chunks)
+            takes_any = rows.kind == "dense" and name not in exact
+            sets_chunks = chunks is not None and (takes_any or chunks is not self.chunks)
             if planned.compression != has or (sets_chunks and planned.chunks != stored.chunks):
                 raise ValueError(
                     f"{name!r} in {self.path} has codec={has.codec!r}, level={has.level}, "
-                    f"keep_bits={has.keep_bits} and chunks={stored.chunks}, which appending cannot "
-                    "change: leave those options out"
+                    f"keep_bits={has.keep_bits}, abs_error={has.abs_error} and "
+                    f"chunks={stored.chunks}, which appending cannot change: leave those "
+                    "options out"
                 )

@@ -9,6 +9,7 @@ from gpuarr.cli import options
 from gpuarr.cli.text import say, say_json, say_table
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.arrays import Attrs
+from gpuarr.kinds.foreign_sparse import with_sparse_groups
 from gpuarr.kinds.opening import OpenFile, open_stored
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
@@ -30,7 +31,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> int:
     path = options.located(arguments.file, arguments)
     with contextlib.closing(open_stored(path, True, unpack=False)) as file:
-        facts = _describe_file(file)
+        facts = _describe_file(with_sparse_groups(file))
     (say_json if arguments.json else _show)(facts)
     return int(any("error" in array for array in facts["arrays"]))
 
@@ -144,6 +145,8 @@ def _coding(array: dict[str, Any]) -> str:
         parts = [" ".join(str(word) for word in words if word is not None)]
     if array.get("keep_bits") is not None:
         parts.append(f"rounded to {array['keep_bits']} bits")
+    if array.get("abs_error") is not None:
+        parts.append(f"rounded to within {array['abs_error']}")
     if "sparse" in array:
         parts.insert(0, f"{array['sparse']} with {array['nonzeros']:,} values")
     if "shards" in array:

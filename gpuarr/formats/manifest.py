@@ -31,7 +31,7 @@ TREE_NAME = "__gpuarr_tree__"  # the array that describes a checkpoint
 MAX_ATTRS_BYTES = 1 << 20
 MAX_NAME_BYTES = 1024
 ROW_KINDS = ("array", "bytes", "str")
-KNOWN_FEATURES = frozenset({"editions", "labels", "abs_error"})
+KNOWN_FEATURES = frozenset({"editions", "labels", "abs_error", "ranks"})
 
 # What json and np.dtype raise, and taking a value of the wrong type apart.
 _INVALID = (LookupError, TypeError, ValueError, OverflowError, SyntaxError, RecursionError)
@@ -65,6 +65,7 @@ class Manifest:
             "editions": self.edition,
             "labels": self.has_labels,
             "abs_error": '"abs_error":' in entries,
+            "ranks": self.has_ranks,
         }
         document = {
             "format": FORMAT_VERSION,
@@ -124,6 +125,10 @@ class Manifest:
     @property
     def has_labels(self) -> bool:
         return bool(self.labels or self.xarray)
+
+    @property
+    def has_ranks(self) -> bool:
+        return any(spec.ranks is not None for spec in self.sharded)
 
     @property
     def shapes(self) -> dict[str, Shape]:

@@ -14,7 +14,7 @@ from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import ROW_KINDS, damaged_metadata, ragged_parts
 from gpuarr.formats.sparse_spec import sparse_parts
 from gpuarr.kinds.ragged import StoredRagged
-from gpuarr.kinds.sharded.reading import ShardedArray
+from gpuarr.kinds.sharded.reading import ShardedArray, open_sharded
 from gpuarr.kinds.sparse import StoredSparse
 from gpuarr.storage.location import Location, open_location
 from gpuarr.storage.source import ByteSource, faults_first
@@ -48,8 +48,7 @@ def open_source(
         dense.arrays = Catalog.over(dense.arrays, _unpacked)
     elif unpack and dense.added:
         dense.added = Catalog.over(dense.added, _unpacked)
-    sharded = {spec.name: ShardedArray(source, spec, verify, shortcuts) for spec in dense.sharded}
-    return assemble(dense, sharded)
+    return assemble(dense, open_sharded(source, dense.sharded, verify, shortcuts))
 
 
 def labels_of(file: OpenFile, name: str) -> Labels:

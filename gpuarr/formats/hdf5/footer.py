@@ -78,7 +78,8 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
         pages[_page_of(name, count)]["ragged"][name] = rows
     for name, labels in manifest.labels.items():
         pages[_page_of(name, count)].setdefault("labels", {})[name] = labels.to_json()
-    write_pages(storage, [to_json(page).encode() for page in pages], manifest.has_labels)
+    texts = [to_json(page).encode() for page in pages]
+    write_pages(storage, texts, manifest.has_labels or manifest.has_ranks)
 
 
 def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> DenseFile | None:

@@ -8,17 +8,17 @@ from gpuarr.formats.hdf5.superblock import SUPERBLOCK_BYTES, declared_size
 from gpuarr.storage.source import ByteSource, Storage
 
 # A reader of the first version would overlook sparse matrices and sharded arrays, and one of the
-# second, labels.
+# second, labels and the shards of ranks.
 _MAGICS = b"GAINDEX\x01", b"GAINDEX\x02", b"GAINDEX\x03"
 _ENTRY = struct.Struct("<QI")  # a page's size and CRC32C
 _SEAL = struct.Struct("<II8s")  # the count of pages, CRC32C of the superblock and their entries
 _MOST_BYTES = 1 << 30
 
 
-def write_pages(storage: Storage, texts: list[bytes], has_labels: bool = False) -> None:
+def write_pages(storage: Storage, texts: list[bytes], needs_third: bool = False) -> None:
     table = b"".join(_ENTRY.pack(len(text), _native.crc32c(text)) for text in texts)
     checksum = _native.crc32c(storage.read_at(0, SUPERBLOCK_BYTES) + table)
-    magic = _MAGICS[2 if has_labels else 1]
+    magic = _MAGICS[2 if needs_third else 1]
     index = b"".join([*texts, table, _SEAL.pack(len(texts), checksum, magic)])
     if len(index) <= _MOST_BYTES:
         storage.write_at(storage.size(), index)

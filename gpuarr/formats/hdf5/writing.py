@@ -13,6 +13,7 @@ from gpuarr.formats.hdf5.structures.attributes import sparse_marks, stock_copy
 from gpuarr.formats.hdf5.structures.datasets import write_dataset
 from gpuarr.formats.hdf5.structures.groups import write_groups
 from gpuarr.formats.hdf5.structures.headers import Output
+from gpuarr.formats.hdf5.structures.virtual import write_virtual_datasets
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest
 from gpuarr.formats.own_arrays import scalar_checksum
 from gpuarr.storage.source import Storage
@@ -28,6 +29,7 @@ class Hdf5Builder:
         # The offset and the size of each chunk in turn.
         self._places = {spec.name: [0, 0] * spec.grid.count for spec in manifest.arrays}
         self._checksums: dict[str, int] = {}
+        self._virtual = write_virtual_datasets(self._out, manifest.sharded)
 
     def write(
         self, spec: ArraySpec, indices: range, data: memoryview, edges: Sequence[int]
@@ -41,7 +43,7 @@ class Hdf5Builder:
             self._checksums[spec.name] = scalar_checksum(spec, np.frombuffer(stored, np.uint8))
 
     def finish(self) -> None:
-        manifest, datasets = self._manifest.with_checksums(self._checksums), {}
+        manifest, datasets = self._manifest.with_checksums(self._checksums), dict(self._virtual)
         for spec in manifest.arrays:
             interrupts.check()
             datasets[spec.name] = write_dataset(self._out, spec, self._places[spec.name])

@@ -1,0 +1,79 @@
+"""How a call's arrays are compressed, where `keep_bits` and `abs_error` may differ by name."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from gpuarr.engines.spec import Compression
+from gpuarr.errors import some_of
+from gpuarr.formats.labels import Labels
+
+_ROUNDED_DTYPES = "float16, bfloat16, float32, float64 and complex values"
+
+
+@dataclass(frozen=True)
+class CompressionOptions:
+    common: Compression  # with the rounding that was given as one number
+    named: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # each array's own rounding
+
+    @classmethod
+    def parse(cls, codec: Any, level: Any, keep_bits: Any, abs_error: Any = None) -> Self:
+        common: dict[str, Any] = {"keep_bits": keep_bits, "abs_error": abs_error}
+        named: dict[str, dict[str, Any]] = {}
+        for option, given in list(common.items()):
+            if isinstance(given, Mapping):
+                common[option] = None
+                for name, value in given.items():
+                    parsed = Compression.parse(codec, level, **{"keep_bits": None, option: value})
+                    named.setdefault(name, {})[option] = getattr(parsed, option)
+        return cls(Compression.parse(codec, level, **common), named)
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.common.is_lossy or bool(self.named)
+
+    def of(self, name: str, is_exact: bool = False) -> Compression:
+        """An exact array, such as a coordinate, is rounded only where it is named."""
+        compression = self.common.lossless() if is_exact else self.common
+        return replace(compression, **self.named[name]) if name in self.named else compression
+
+    def check_names(self, names: Collection[str]) -> None:
+        known = set(names) if self.named else ()
+        for name, options in self.named.items():
+            if name not in known:
+                raise ValueError(
+                    f"{next(iter(options))} names {name!r}, but the arrays are {some_of(names)}"
+                )
+
+    def check_applied(
+        self, planned: Mapping[str, Compression], labels: Mapping[str, Labels]
+    ) -> None:
+        """An option that would do nothing is a mistake. `planned` is for each array's values."""
+        for name, options in self.named.items():
+            for option, value in options.items():
+                if value is not None and not planned[name].is_lossy:
+                    raise ValueError(
+                        f"{option} rounds {_ROUNDED_DTYPES}, and {name!r} has none: leave it out"
+                    )
+        for option in ("keep_bits", "abs_error"):
+            is_used = (getattr(each, option) is not None for each in planned.values())
+            if getattr(self.common, option) is not None and not any(is_used):
+                raise ValueError(
+                    f"{option} rounds {_ROUNDED_DTYPES}, and there are none here: drop {option}=. "
+                    f"A coordinate is rounded only by name, as in {option}={{name: ...}}."
+                )
+        for name, each in labels.items():
+            if planned[name].is_lossy:
+                _check_has_no_mark(name, each.attrs)
+
+
+def _check_has_no_mark(name: str, attrs: Mapping[str, Any]) -> None:
+    """Rounding could turn the mark for a missing value into a value, or a value into the mark."""
+    for key in ("_FillValue", "missing_value"):
+        marks = attrs[key] if isinstance(attrs.get(key), list) else [attrs.get(key)]
+        if any(isinstance(mark, int | float) and abs(mark) < math.inf for mark in marks):
+            raise ValueError(
+                f"{name!r} marks missing values with {key}={attrs[key]}, which rounding would not "
+                "keep apart: make them NaN, or round only other arrays, by name"
+            )
