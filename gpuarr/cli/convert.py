@@ -5,9 +5,11 @@ import contextlib
 import os
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gpuarr.api.converting import FLAT_SUFFIXES, plan_output
+from gpuarr.api.convert_source import ConvertSource, exact_arrays
+from gpuarr.api.converting import FLAT_SUFFIXES, plan_output, plan_zarr
 from gpuarr.api.saving import Report
 from gpuarr.api.uploading import new_file
 from gpuarr.checkpoint.loading import tied_names
@@ -15,14 +17,14 @@ from gpuarr.cli import options
 from gpuarr.cli.text import say
 from gpuarr.engines.spec import Compression
 from gpuarr.errors import GpuarrError, UnsupportedError
-from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.formats.registry import format_for
-from gpuarr.kinds.foreign_sparse import beside_matrices, is_scipys, with_sparse, with_sparse_groups
+from gpuarr.formats.zarr import stores
+from gpuarr.formats.zarr.reading import open_zarr
+from gpuarr.kinds.foreign_sparse import is_scipys, with_sparse, with_sparse_groups
 from gpuarr.kinds.opening import OpenFile, omissions_of, open_stored, summarise
-from gpuarr.kinds.sparse import StoredSparse
-from gpuarr.kinds.variable_length import without_objects
 from gpuarr.pipeline.call import Call, Settings
+from gpuarr.storage.folders import files_in, replacing_folder
 from gpuarr.storage.location import (
     Location,
     exists,
@@ -41,18 +43,26 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("input", metavar="INPUT", help="its content decides its format")
-    add("output", metavar="OUTPUT", help=".b2nd, .npy, .npz or .safetensors; else HDF5")
+    add("output", metavar="OUTPUT", help=".b2nd, .npy, .npz, .safetensors or .zarr; else HDF5")
     add("--name", action="append", help="copy only this array; may be repeated")
     add(
         "--drop-attrs",
         action="store_true",
-        help="leave out the attributes, and a checkpoint's plain values and structure",
+        help="leave out the attributes, a checkpoint's plain values and structure, and any names "
+        "of axes that OUTPUT cannot hold",
     )
     add(
         "--keep-bits",
         type=int,
         metavar="N",
-        help="round floats to N mantissa bits, in .h5 or .b2nd. This loses data",
+        help="round floats to N mantissa bits, in .h5 or .b2nd. This loses data. "
+        "Coordinates stay exact",
+    )
+    add(
+        "--abs-error",
+        type=float,
+        metavar="X",
+        help="likewise round floats, so that none changes by more than X",
     )
     add(
         "--no-verify",
@@ -74,26 +84,62 @@ def run(arguments: argparse.Namespace) -> int:
     started = time.perf_counter()
     path = options.located(arguments.output, arguments)
     kind = _output_format(str(path))
-    compression = Compression.parse(arguments.codec, arguments.level, arguments.keep_bits)
+    compression = Compression.parse(
+        arguments.codec, arguments.level, arguments.keep_bits, arguments.abs_error
+    )
     settings = Settings.parse("cpu", arguments.threads)
-    options.refuse_overwrite(path, arguments.force)
+    if kind == "zarr":
+        stores.check_replaceable(_local(path), arguments.force)
+    else:
+        options.refuse_overwrite(path, arguments.force)
     with contextlib.closing(_open(options.located(arguments.input, arguments), arguments)) as whole:
-        if is_scipys(whole) and kind == "h5" and not arguments.name:
-            whole = with_sparse(whole)
-        elif kind == "h5" or arguments.name:
-            whole = with_sparse_groups(whole)
-        source = _pick(whole, arguments.name, arguments.drop_attrs)
-        write, total = plan_output(source, kind, compression)
-        with new_file(path, True, arguments.progress, total) as (file, progress):
-            with Call(settings, progress, total, "converting") as call:
-                write(file, call)
-            stored_bytes = file.size()
-            options.refuse_overwrite(path, arguments.force)  # one may have appeared meanwhile
-    say(str(Report(str(path), total, stored_bytes, time.perf_counter() - started)))
+        source = _pick(whole, kind, arguments.name, arguments.drop_attrs)
+        if compression.is_lossy:
+            source = replace(source, exact=exact_arrays(whole))
+        if kind == "zarr":
+            sizes = _write_store(source, path, compression, settings, arguments)
+        else:
+            sizes = _write_file(source, path, compression, settings, arguments)
+    say(str(Report(str(path), *sizes, time.perf_counter() - started)))
     return 0
 
 
+def _write_file(
+    source: ConvertSource,
+    path: Location,
+    compression: Compression,
+    settings: Settings,
+    arguments: argparse.Namespace,
+) -> tuple[int, int]:
+    """Returns the raw and the stored bytes, as does `_write_store`."""
+    write, total = plan_output(source, _output_format(str(path)), compression)
+    with new_file(path, True, arguments.progress, total) as (file, progress):
+        with Call(settings, progress, total, "converting") as call:
+            write(file, call)
+        stored_bytes = file.size()
+        options.refuse_overwrite(path, arguments.force)  # one may have appeared meanwhile
+    return total, stored_bytes
+
+
+def _write_store(
+    source: ConvertSource,
+    path: str,
+    compression: Compression,
+    settings: Settings,
+    arguments: argparse.Namespace,
+) -> tuple[int, int]:
+    plan = plan_zarr(source, compression)
+    check_old = partial(stores.check_replaceable, path, arguments.force)
+    with replacing_folder(path, check_old) as folder:
+        with Call(settings, arguments.progress, plan.raw_bytes, "converting") as call:
+            plan.write(folder, call)
+        stored_bytes = sum(map(os.path.getsize, files_in(folder)))
+    return plan.raw_bytes, stored_bytes
+
+
 def _output_format(path: str) -> str:
+    if _is_named_zarr(path):
+        return "zarr"
     suffix = os.path.splitext(path)[1].lower()
     try:
         if suffix in FLAT_SUFFIXES:
@@ -102,39 +148,50 @@ def _output_format(path: str) -> str:
     except ValueError:
         raise ValueError(
             f"{path}: gpuarr does not write {suffix} files. "
-            f"Use .h5, .b2nd, {', '.join(FLAT_SUFFIXES)}."
+            f"Use .h5, .b2nd, .zarr, {', '.join(FLAT_SUFFIXES)}."
         ) from None
 
 
-def _pick(whole: OpenFile, names: list[str] | None, drop_attrs: bool) -> OpenFile:
+def _is_named_zarr(path: str) -> bool:
+    return path.rstrip("/").lower().endswith(".zarr")  # a shell adds the slash to a folder
+
+
+def _local(store: Location) -> str:
+    if not isinstance(store, str):
+        raise UnsupportedError(
+            f"{store}: gpuarr converts only Zarr stores that are local folders. Use one, and copy "
+            "it with your storage's own tool."
+        )
+    return store
+
+
+def _pick(whole: OpenFile, kind: str, names: list[str] | None, drop_attrs: bool) -> ConvertSource:
+    # An output that cannot hold another program's matrices gets their parts.
+    holds_matrices = kind in ("h5", "zarr")
+    if holds_matrices and not names and is_scipys(whole):
+        whole = with_sparse(whole)
+    elif holds_matrices or names:
+        whole = with_sparse_groups(whole)
     tied = tied_names(whole) if TREE_NAME in whole.arrays and (names or drop_attrs) else {}
     wanted = names or [*whole.names(), *tied]
     arrays: dict[str, Any] = {name: whole.get(tied.get(name, name)) for name in wanted}
     if drop_attrs and not names:
         arrays.pop(TREE_NAME, None)
-    lone = whole.lone and arrays.keys() == set(whole.arrays)
+    lone = whole.lone and arrays.keys() == set(whole.arrays) and not (kind == "zarr" and names)
     lost = omissions_of(whole, arrays.values(), whole=True)
     if lost and not names:
         raise UnsupportedError(f"{summarise(lost)} Or name the arrays to copy with --name.")
-    source = replace(whole, arrays=arrays, lone=lone)
-    attrs = Attrs() if drop_attrs else whole.attrs
-    if whole.format == "hdf5":  # another program may have written it, or added to it
-        from gpuarr.api import hdf5_attrs
-
-        attrs = attrs if drop_attrs else hdf5_attrs.all_attrs(source, every_group=not names)
-        for name, array in arrays.items():
-            if isinstance(array, StoredArray) and array.dtype.hasobject:
-                arrays[name] = without_objects(array)
-    if attrs.omissions:
-        raise UnsupportedError(f"{summarise(attrs.omissions)} Or pass --drop-attrs.")
-    matrices = {name for name, array in arrays.items() if isinstance(array, StoredSparse)}
-    return replace(source, arrays=beside_matrices(arrays, matrices), read_attrs=lambda: attrs)
+    return ConvertSource.of(replace(whole, arrays=arrays, lone=lone), not names, drop_attrs)
 
 
 def _open(path: Location, arguments: argparse.Namespace) -> OpenFile:
     from gpuarr.cli import pickles, torch_input
 
     verify = not arguments.no_verify
+    if isinstance(path, str) and stores.is_store(path):
+        return open_zarr(path)
+    if _is_named_zarr(str(path)):
+        _local(path)
     try:
         return open_stored(path, verify)
     except GpuarrError:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gpuarr.errors import UnsupportedError
-from gpuarr.formats.arrays import ArrayView, InMemoryArray, StoredArray
+from gpuarr.formats.arrays import ArrayView, Attrs, InMemoryArray, StoredArray
 from gpuarr.formats.contents import Catalog, Unreadable, attempt
 from gpuarr.formats.foreign.common import damaged
 from gpuarr.formats.manifest import LONE_NAME
@@ -20,6 +20,10 @@ from gpuarr.layout.selection import Selection, everything
 Value = TypeVar("Value")
 
 _MATLAB_PARTS = ("data", "ir", "jc")
+_MARKS = {
+    *("encoding-type", "encoding-version", "shape"),
+    *("h5sparse_format", "h5sparse_shape", "MATLAB_class", "MATLAB_sparse"),
+}
 _SCIPY_FORMS = ("csr", "csc", "coo")
 _SCIPY_NAMES = {"format", "shape", "_is_array", "coords", "row", "col", *PARTS}
 
@@ -115,10 +119,20 @@ def _claim_of_10x(file: OpenFile, group: str, lines: int) -> _Claim | None:
 
 def _assemble(file: OpenFile, name: str, claim: _Claim) -> StoredSparse:
     parts = [_part(file, name, f"{name}/{part}") for part in claim.parts[:3]]
-    if file.group_attrs(name).get("MATLAB_class") == "logical":
+    attrs = file.group_attrs(name)
+    if attrs.get("MATLAB_class") == "logical":
         parts[0] = _Logical(parts[0], dtype=np.dtype(bool))
     spec = _spec(file, name, claim.form, claim.shape)
-    return StoredSparse(file.path, name, spec, _without_spare_room(parts))
+    matrix = _Group(file.path, name, spec, _without_spare_room(parts))
+    matrix.own_attrs = attrs.without(_MARKS)
+    return matrix
+
+
+class _Group(StoredSparse):
+    own_attrs: Attrs
+
+    def attrs(self) -> Attrs:
+        return self.own_attrs.copy()
 
 
 class _Logical(ArrayView):

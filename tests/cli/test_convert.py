@@ -153,7 +153,8 @@ def test_another_programs_attrs_and_variable_lengths_are_kept(run):
         rows[0], rows[1] = [1, 2], [3]
         file.attrs["a"], file["g"].attrs["b"], rows.attrs["c"] = 1, "two", [3]
     assert run("convert in.h5 out.h5").status == 0
-    assert attrs_of("out.h5") == {"a": 1, "g/b": "two", "rows/c": [3]}
+    assert attrs_of("out.h5") == {"a": 1, "g/b": "two"}
+    assert gpuarr.open("out.h5")["rows"].attrs == {"c": [3]}
     found = gpuarr.load("out.h5", "cpu")
     assert found["g/words"] == words
     assert [(row.dtype, row.tolist()) for row in found["rows"]] == [("i2", [1, 2]), ("i2", [3])]
@@ -290,7 +291,8 @@ def test_what_another_program_added_is_listed_and_copied(run):
     assert run("convert in.h5 out.h5").status == 0
     with gpuarr.open("out.h5") as file:
         assert (file["extra"][:].tolist(), file["words"][:]) == ([1, 2], ["a", "bc"])
-        assert file.attrs == {"list": [1], "late": 1, "data/units": "mm", "extra/k": 3}
+        assert file.attrs == {"list": [1], "late": 1}
+        assert (file["data"].attrs, file["extra"].attrs) == ({"units": "mm"}, {"k": 3})
 
 
 def test_several_pickles_in_one_file_are_refused(run):

@@ -1,6 +1,7 @@
 """Files of anndata and 10x Genomics: their matrices stay sparse, and their text converts."""
 
 import os
+import pickle
 
 import h5py
 import numpy as np
@@ -112,3 +113,43 @@ def test_tables_that_cannot_have_a_width_are_refused(run):
         assert run(f"convert in.h5 out.h5 --name {name}").failed_with(message)
     assert os.listdir() == ["in.h5"]
     assert run("convert in.h5 out.h5 --name fine").status == 0
+
+
+def test_open_and_dataset_reach_anndatas_matrices(run):
+    write_h5ad("a.h5ad")
+    with gpuarr.open("a.h5ad") as file:
+        assert list(file) == ["X", "layers/raw"]
+        assert_same(file["X"][[7, 2]].toarray(), X[[7, 2]])
+        assert_same(pickle.loads(pickle.dumps(file["layers/raw"]))[:, 3:9].toarray(), X[:, 3:9])
+        assert_same(file["X/indptr"][:], sparse.csr_array(X).indptr)
+    assert_same_matrix(gpuarr.load("a.h5ad", "cpu", name="X"), sparse.csr_array(X))
+    assert "X/data" in gpuarr.load("a.h5ad", "cpu")
+    assert_same(gpuarr.Dataset(["a.h5ad", "a.h5ad"], arrays="X")[43]["X"], X[3])
+    batches = gpuarr.Loader(gpuarr.Dataset("a.h5ad"), 16, shuffle=False, device="cpu")
+    assert_same(np.concatenate([batch["X"] for batch in batches]), X)
+    assert "csr with" in run("info a.h5ad").out
+
+
+def test_a_broken_matrix_blocks_only_itself(run):
+    write_h5ad("a.h5ad")
+    with h5py.File("a.h5ad", "a") as file:
+        file["X"].attrs["shape"] = [41, 30]
+    with gpuarr.open("a.h5ad") as file:
+        with pytest.raises(gpuarr.CorruptFileError, match="shape"):
+            file["X"]
+        assert file["layers/raw"].shape == X.shape and len(file["X/indptr"]) == 41
+    assert run("convert a.h5ad a.h5").failed_with("damaged")
+
+
+def test_saving_an_open_file_gives_what_convert_does(run):
+    write_h5ad("a.h5ad", uns={"method": "umap", "table": np.rec.fromarrays([["a"]], dtype="O,")})
+    write_10x("b.h5")
+    for path in ("a.h5ad", "b.h5"):
+        gpuarr.save(gpuarr.open(path), "saved.h5")
+        assert run(f"convert -f {path} converted.h5").status == 0
+        saved, converted = gpuarr.open("saved.h5"), gpuarr.open("converted.h5")
+        assert saved.attrs == converted.attrs
+        assert {n: (a.dtype, a.shape, a.attrs) for n, a in saved.items()} == {
+            n: (a.dtype, a.shape, a.attrs) for n, a in converted.items()
+        }
+    assert_same(gpuarr.Dataset("b.h5", arrays="matrix")[3]["matrix"], X[3])

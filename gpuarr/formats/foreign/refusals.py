@@ -6,6 +6,7 @@ import struct
 import zlib
 
 from gpuarr.errors import CorruptFileError, GpuarrError, UnsupportedError
+from gpuarr.formats.zarr import stores
 from gpuarr.storage.source import ByteSource
 
 LFS_MARK = b"version https://git-lfs"
@@ -16,7 +17,6 @@ _START_BYTES = 4096
 _TEXT = re.compile(
     rb"(\xff\xfe|\xfe\xff).+|[^\0-\x08\x0e-\x1f\x89\x93\x9e][^\0-\x08\x0e-\x1f]+", re.S
 )
-_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 # Pickled first in what torch.save wrote before it moved to zip archives.
 OLD_TORCH_MARK = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _NEVER = "and gpuarr never unpickles, since that can run any code. If you trust the file,"
@@ -25,7 +25,7 @@ _TORCH = (
     "a PyTorch checkpoint, which is a pickle, and gpuarr never unpickles as it loads. Run "
     "`gpuarr convert` on it, which runs no code, or read it with torch.load(weights_only=True)"
 )
-_ZARR = "read it with zarr.open, and save its arrays with gpuarr.save"
+_ZARR = "copy it to an .h5 file with `gpuarr convert`, or read it with zarr.open"
 _OLD_MATLAB = (
     "a MATLAB file older than v7.3: save it again with save(..., '-v7.3'), or read it with "
     "scipy.io.loadmat"
@@ -87,7 +87,7 @@ def for_archive(path: str, names: list[str]) -> UnsupportedError:
     leaves = set(map(os.path.basename, names))
     if "data.pkl" in leaves:
         what = _TORCH
-    elif leaves.intersection(_ZARR_MARKS):
+    elif leaves.intersection(stores.MARKS):
         what = f"a zipped Zarr store: unzip it, {_ZARR}"
     return UnsupportedError(f"{path} is {what}.")
 
@@ -107,7 +107,7 @@ def for_joined_archives(path: str, last_names: list[str]) -> UnsupportedError:
 
 def for_folder(path: str) -> UnsupportedError | None:
     """None for an ordinary folder."""
-    if any(os.path.exists(os.path.join(path, mark)) for mark in _ZARR_MARKS):
+    if stores.is_store(path):
         return UnsupportedError(f"{path} is a Zarr store: {_ZARR}.")
     if os.path.exists(os.path.join(path, "chunks.b2frame")):
         return UnsupportedError(

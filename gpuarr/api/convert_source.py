@@ -1,0 +1,79 @@
+"""What `convert` copies from a file."""
+
+import math
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import Any, Self
+
+from gpuarr.api.group_attrs import groups_of, joined_attrs
+from gpuarr.errors import UnsupportedError
+from gpuarr.formats.arrays import Attrs, StoredArray
+from gpuarr.formats.contents import Unreadable
+from gpuarr.formats.labels import Labels, coordinates
+from gpuarr.formats.zarr.reading import ZarrStore
+from gpuarr.kinds.foreign_sparse import beside_matrices
+from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, summarise
+from gpuarr.kinds.sparse import StoredSparse
+from gpuarr.kinds.variable_length import without_objects
+
+
+@dataclass(frozen=True)
+class ConvertSource:
+    path: str
+    arrays: dict[str, AnyArray]  # by their names in the output
+    labels: dict[str, Labels]  # for each of them
+    attrs: Attrs
+    lone: bool
+    xarray: Mapping[str, Any]  # as in the manifest
+    drop_attrs: bool  # so dims too may be left out, where the output cannot hold them
+    exact: Set[str] = frozenset()  # the arrays that must not be rounded
+
+    @classmethod
+    def of(cls, file: OpenFile, is_whole: bool, drop_attrs: bool) -> Self:
+        """`file` has only the arrays to copy. Unless it `is_whole`, other groups are left out."""
+        found = file.get_all()
+        matrices = {name for name, array in found.items() if isinstance(array, StoredSparse)}
+        old_names = beside_matrices({name: name for name in found}, matrices)
+        labels = {name: labels_of(file, old) for name, old in old_names.items()}
+        if drop_attrs:
+            labels = {name: each._replace(attrs=Attrs()) for name, each in labels.items()}
+        attrs = Attrs() if drop_attrs else _attrs_of(file, is_whole)
+        lost = [*attrs.omissions, *(o for each in labels.values() for o in each.attrs.omissions)]
+        if lost:
+            raise UnsupportedError(f"{summarise(lost)} Or pass --drop-attrs.")
+        arrays = {name: _storable(found[old]) for name, old in old_names.items()}
+        return cls(file.path, arrays, labels, attrs, file.lone, file.xarray, drop_attrs)
+
+
+def exact_arrays(file: OpenFile) -> set[str]:
+    """Its coordinates, and the arrays in which a certain number means that a value is missing.
+
+    It takes the whole file, since the attributes that say so may not be copied.
+    """
+    arrays = [*file.arrays.items(), *file.added.items()]
+    shapes = {name: array.shape for name, array in arrays if not isinstance(array, Unreadable)}
+    labels = {name: labels_of(file, name) for name in shapes}
+    marked = {name for name, each in labels.items() if _marks_missing_values(each.attrs)}
+    return coordinates(labels, shapes, file.attrs) | marked
+
+
+def _marks_missing_values(attrs: Attrs) -> bool:
+    marks = (attrs.get(name, math.nan) for name in ("_FillValue", "missing_value"))
+    return not all(isinstance(mark, float) and math.isnan(mark) for mark in marks)
+
+
+def _attrs_of(file: OpenFile, every_group: bool) -> Attrs:
+    if file.format == "hdf5":  # another program may have written it, or added to it
+        from gpuarr.api import hdf5_attrs  # imports h5py
+
+        return hdf5_attrs.all_attrs(file, every_group=every_group)
+    if not isinstance(file, ZarrStore):
+        return file.attrs
+    groups = file.groups if every_group else groups_of(file.arrays)
+    owners = {name: file.group_attrs(name) for name in groups if name not in file.arrays}
+    return joined_attrs(file.path, file.attrs, owners)
+
+
+def _storable(array: AnyArray) -> AnyArray:
+    has_objects = isinstance(array, StoredArray) and array.dtype.hasobject
+    return without_objects(array.values) if has_objects else array

@@ -1,0 +1,42 @@
+"""gpuarr's files have no attributes on groups, so a copy keeps those as the file's."""
+
+from collections.abc import Iterable, Mapping
+
+from gpuarr.errors import UnsupportedError
+from gpuarr.formats.arrays import Attrs
+
+
+def groups_of(names: Iterable[str]) -> list[str]:
+    """All that hold these arrays, each after those around it."""
+    return sorted({name[:at] for name in names for at, mark in enumerate(name) if mark == "/"})
+
+
+def joined_attrs(path: str, own: Attrs, owners: Mapping[str, Attrs]) -> Attrs:
+    """The file's own, and the attribute `a` of each owner `g` as "g/a"."""
+    attrs = own.copy()
+    attrs.dtypes = dtypes = dict(own.dtypes)
+    for owner, its_attrs in owners.items():
+        attrs.omissions += its_attrs.omissions
+        for name, value in its_attrs.items():
+            full_name = f"{owner}/{name}"
+            if full_name in attrs and repr(attrs[full_name]) != repr(value):
+                raise UnsupportedError(
+                    f"two attributes of {path} would be {full_name!r}: rename one, or copy the "
+                    "arrays alone with `gpuarr convert --drop-attrs`"
+                )
+            attrs[full_name] = value
+            if name in its_attrs.dtypes:
+                dtypes[full_name] = its_attrs.dtypes[name]
+    return attrs
+
+
+def split_attrs(attrs: Attrs, groups: Iterable[str]) -> dict[str, Attrs]:
+    """By the group that each is named for. The file's own are under the empty name."""
+    owned = {group: Attrs() for group in ("", *groups)}
+    for full_name, value in attrs.items():
+        group, _, name = full_name.rpartition("/")
+        if group and name and group in owned:
+            owned[group][name] = value
+        else:
+            owned[""][full_name] = value
+    return owned

@@ -1,0 +1,1 @@
+"""Zarr stores, which `gpuarr convert` reads and writes through zarr-python."""
