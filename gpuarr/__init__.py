@@ -4,6 +4,7 @@ gpuarr.save(matrix, "matrix.h5")
 matrix = gpuarr.load("matrix.h5", device=0)
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpuarr import checkpoint
@@ -45,7 +46,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Packing is imported on first use, to keep `import gpuarr` quick."""
+    """These are imported on first use, to keep `import gpuarr` quick."""
+    if name in ("dcp", "lightning"):  # which import torch
+        return importlib.import_module(f"gpuarr.{name}")
     if name in ("pack", "PackReport"):
         from gpuarr.packing import pack as module
 

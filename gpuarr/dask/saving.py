@@ -1,11 +1,10 @@
 """`gpuarr.dask.save`."""
 
-import errno
 import math
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,14 @@ from gpuarr.api import saving
 from gpuarr.dask.common import require_dask, task_threads
 from gpuarr.devices import cuda, sparse_matrices
 from gpuarr.engines.spec import ArraySpec, Compression, plan_array
-from gpuarr.errors import UnsupportedError
-from gpuarr.formats.manifest import LONE_NAME, check_attrs
+from gpuarr.formats.manifest import LONE_NAME, Manifest, check_attrs
 from gpuarr.formats.registry import format_for
 from gpuarr.formats.sharded_spec import Shard, ShardedSpec, new_shard_name
 from gpuarr.kinds.opening import open_stored
+from gpuarr.kinds.sharded.writing import shard_location, sharded_save, sharded_target
 from gpuarr.layout.dtypes import check_storable
 from gpuarr.layout.grid import Shape
 from gpuarr.pipeline.call import Settings
-from gpuarr.storage.file_objects import FileObject
 from gpuarr.storage.location import Where, locate
 from gpuarr.storage.urls import Url
 
@@ -36,6 +34,7 @@ def save(
     chunks: Any = None,
     attrs: Mapping[str, Any] | None = None,
     keep_bits: int | None = None,
+    abs_error: float | None = None,
     engine: str = "auto",
     threads: int | None = None,
     sync: bool | None = None,
@@ -57,27 +56,22 @@ def save(
     """
     started = time.perf_counter()
     dask = require_dask()
-    from gpuarr.kinds.sharded.writing import RemoteShardedSave, ShardedSave  # imports h5py
-
     if not isinstance(x, dask.array.Array):
         raise TypeError(
             f"gpuarr.dask.save(x, path) takes one Dask array, not {type(x).__name__}: "
             "gpuarr.save takes arrays that are already in memory"
         )
-    location, attrs = locate(path, storage_options), check_attrs(attrs)
-    if isinstance(location, FileObject):
-        raise UnsupportedError("shards are many files: give a path or a bucket's URL")
+    location, attrs = sharded_target(locate(path, storage_options)), check_attrs(attrs)
     path = str(location)
-    if not format_for(path).holds_mappings:
-        raise ValueError(f"{path}: only HDF5 can join shards into one array. Use .h5.")
     Settings.parse(engine, threads)
-    compression = Compression.parse(codec, level, keep_bits)
+    compression = Compression.parse(codec, level, keep_bits, abs_error)
     _plan_largest_shard(path, x.chunks, x.dtype, compression, chunks)
 
-    staged = RemoteShardedSave(location) if isinstance(location, Url) else ShardedSave(path, sync)
+    staged = sharded_save(location, sync)
     options = {**vars(compression), "chunks": chunks, "engine": engine, "sync": staged.flush_shards}
     writer = _BlockWriter(staged.folder, x.numblocks, x.dtype, options, threads)
-    with staged.staging():
+    try:
+        staged.begin()
         # As one blockwise step, writing is fused with the task that makes the block.
         written = x.map_blocks(
             writer,
@@ -96,7 +90,13 @@ def save(
             staged.folder_name,
             tuple(block.shard for block in written.flat if block.shard),
         )
-        stored_bytes = staged.commit(spec, attrs) + sum(shard.stored_bytes for shard in spec.shards)
+        sizes = {shard.file: shard.stored_bytes for shard in spec.shards}
+        with staged.commit(sizes) as file:
+            format_for(path).build(file, Manifest((), True, attrs, sharded=(spec,))).finish()
+            stored_bytes = file.size() + sum(sizes.values())
+    except BaseException:
+        staged.abandon()
+        raise
     raw_bytes = math.prod(spec.shape) * x.dtype.itemsize
     return saving.Report(path, raw_bytes, stored_bytes, time.perf_counter() - started)
 
@@ -111,7 +111,8 @@ def _plan_largest_shard(
     encoding = format_for(path).encoding(shape, compression)
     plan = plan_array(LONE_NAME, shape, dtype, encoding, compression, chunks)
     if plan.compression != compression:
-        raise ValueError(f"keep_bits rounds floats, but the dtype is {dtype}: drop keep_bits=")
+        option = "abs_error" if compression.keep_bits is None else "keep_bits"
+        raise ValueError(f"{option} rounds floats, but the dtype is {dtype}: drop {option}=")
     return plan
 
 
@@ -155,20 +156,8 @@ class _BlockWriter:
                 f"block {block_id} is {block.dtype}, but the Dask array claims {self.dtype}: "
                 "correct dtype= or meta= in the step that makes it"
             )
-        # Never made here: a task that outlives a failed save must not bring the folder back.
-        if isinstance(self.folder, str) and not os.path.isdir(self.folder):
-            raise FileNotFoundError(
-                errno.ENOENT,
-                "this worker cannot see the shards' folder: the client and all workers must "
-                "share the file system, at the same path",
-                self.folder,
-            )
         name = new_shard_name(int(np.ravel_multi_index(block_id or (0,), self.counts or (1,))))
-        if isinstance(self.folder, str):
-            path: Any = os.path.join(self.folder, name)
-        else:
-            # One shard is of no use by itself.
-            path = replace(self.folder, key=f"{self.folder.key}/{name}", keeps_unsent=False)
+        path: Any = shard_location(self.folder, name)
         threads = task_threads(self.threads, on_gpu=cuda.is_cupy_array(block))
         report = saving.save(block, path, **self.options, threads=threads, progress=False)
         stored = open_stored(path, True)

@@ -26,7 +26,7 @@ def open_sharded(
     if not specs:
         return {}
     files = ShardFiles(file, verify, shortcuts)
-    return {spec.name: ShardedArray(files, spec) for spec in specs}
+    return {spec.name: ShardedArray(spec, files) for spec in specs}
 
 
 class BadShardError(CorruptFileError):
@@ -38,8 +38,7 @@ class BadShardError(CorruptFileError):
 class ShardedArray(StoredArray):
     in_other_files = True
 
-    def __init__(self, file: Any, spec: ShardedSpec, *options: bool) -> None:
-        files = file if isinstance(file, ShardFiles) else ShardFiles(file, *options)
+    def __init__(self, spec: ShardedSpec, files: ShardFiles) -> None:
         super().__init__(files.listing.path, spec.name, spec.shape, spec.dtype, spec.chunks)
         self.spec, self._files, self.is_remote = spec, files, files.listing.is_remote
 

@@ -9,32 +9,60 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-from h5py import h5d, h5p, h5s
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from gpuarr import interrupts
-from gpuarr.errors import GpuarrError
-from gpuarr.formats.hdf5.attributes import write_attrs, write_text
-from gpuarr.formats.hdf5.bridge import Bridge
-from gpuarr.formats.hdf5.declaration import hdf5_type
-from gpuarr.formats.hdf5.footer import write_index
-from gpuarr.formats.hdf5.structures.attributes import stock_copy
-from gpuarr.formats.manifest import DTYPE_ATTRIBUTE, MANIFEST_NAME, Manifest
-from gpuarr.formats.sharded_spec import FOLDER_NAME, ShardedSpec, new_folder_name
+from gpuarr.errors import GpuarrError, UnsupportedError
+from gpuarr.formats.registry import format_for
+from gpuarr.formats.sharded_spec import FOLDER_NAME, new_folder_name
 from gpuarr.kinds.sharded.removal import SHARDS, is_in_use, shards_to_remove
-from gpuarr.layout.grid import box_shape
 from gpuarr.storage import leftovers
+from gpuarr.storage.file_objects import FileObject
 from gpuarr.storage.local import LocalFile
+from gpuarr.storage.location import Location
 from gpuarr.storage.publishing import publishing
 from gpuarr.storage.transaction import check_replaceable, replacing, resolve_target, sync_folder
 from gpuarr.storage.urls import Url
 
+Sizes = Mapping[str, int]  # of the shards, by their names in the folder
+
+_SHARE_IT = "all processes must share the file system, at the same path"
+
+
+def sharded_target(location: Location) -> str | Url:
+    if isinstance(location, FileObject):
+        raise UnsupportedError("shards are many files: give a path or a bucket's URL")
+    if not format_for(str(location)).holds_mappings:
+        raise ValueError(f"{location}: only HDF5 can join shards into one array. Use .h5.")
+    return location
+
+
+def sharded_save(target: str | Url, sync: bool | None) -> "AnyShardedSave":
+    return RemoteShardedSave(target) if isinstance(target, Url) else ShardedSave(target, sync)
+
+
+def folder_beside(target: str | Url, name: str) -> str | Url:
+    """`target` has no link left to follow."""
+    if isinstance(target, Url):
+        return target.beside(name)
+    return os.path.join(os.path.dirname(target), name)
+
+
+def shard_location(folder: str | Url, name: str) -> str | Url:
+    """For the process that is about to write it."""
+    if isinstance(folder, Url):
+        # One shard is of no use by itself.
+        return replace(folder, key=f"{folder.key}/{name}", keeps_unsent=False)
+    # Never made here: a task that outlives a failed save must not bring the folder back.
+    if not os.path.isdir(folder):
+        why = f"this process cannot see the shards' folder: {_SHARE_IT}"
+        raise FileNotFoundError(errno.ENOENT, why, folder)
+    return os.path.join(folder, name)
+
 
 class ShardedSave:
-    """One save to `path`. Shards go into `folder`, inside `with self.staging():`."""
+    """One save to `path`. Call `begin`, fill `folder`, and `commit`; or else `abandon`."""
 
     def __init__(self, path: str, sync: bool | None) -> None:
         # Whatever would stop the commit should stop the save now, before hours of computing.
@@ -45,30 +73,27 @@ class ShardedSave:
         self.folder = os.path.join(self._parent, self.folder_name)
         self.flush_shards = self._must_flush()
 
-    @contextlib.contextmanager
-    def staging(self) -> Iterator[None]:
-        try:
-            _remove_abandoned_folders(self._parent)
-            self._make_folder()
-            # It says who is saving, until `_settle_folder` removes it.
-            open(os.path.join(self.folder, leftovers.owned_name(self.folder)), "xb").close()
-            yield
-        except BaseException:
-            with interrupts.deferred(), contextlib.suppress(OSError):
-                # Ctrl-C or a failed flush can come after the commit, when the shards must stay.
-                if not is_in_use(self.folder):
-                    _remove_folder(self.folder)
-            raise
+    def begin(self) -> None:
+        _remove_abandoned_folders(self._parent)
+        self._make_folder()
+        # It says who is saving, until `_settle_folder` removes it.
+        open(os.path.join(self.folder, leftovers.owned_name(self.folder)), "xb").close()
 
-    def commit(self, spec: ShardedSpec, attrs: dict[str, Any]) -> int:
-        """Put the array in place, remove the earlier one's shards, and return the file's size."""
-        self._settle_folder(spec)
+    def abandon(self) -> None:
+        with interrupts.deferred(), contextlib.suppress(OSError):
+            # Ctrl-C or a failed flush can come after the commit, when the shards must stay.
+            if not is_in_use(self.folder):
+                _remove_folder(self.folder)
+
+    @contextlib.contextmanager
+    def commit(self, shards: Sizes) -> Iterator[LocalFile]:
+        """The block writes the file that lists them. It then replaces the earlier one whole."""
+        self._settle_folder(shards)
         flush = self._must_flush()
         if flush:
-            self._flush_folder(spec)
+            self._flush_folder(shards)
         with replacing(self._target, flush, shards_to_remove) as file:
-            _write_virtual_file(file, spec, attrs)
-            return file.size()
+            yield file
 
     def _must_flush(self) -> bool:
         return os.path.exists(self._target) if self._sync is None else self._sync
@@ -85,29 +110,25 @@ class ShardedSave:
         with contextlib.suppress(OSError):
             os.chown(self.folder, -1, old.st_gid)
 
-    def _settle_folder(self, spec: ShardedSpec) -> None:
+    def _settle_folder(self, shards: Sizes) -> None:
         """Check that the shards arrived, and drop what repeated or killed tasks left."""
-        for shard in spec.shards:
-            path = os.path.join(self.folder, shard.file)
-            if not os.path.exists(path) or os.path.getsize(path) != shard.stored_bytes:
-                raise OSError(
-                    errno.EIO,
-                    "a worker wrote this shard, but here it is missing or of another size: the "
-                    "client and all workers must share the file system",
-                    path,
-                )
-        for name in set(os.listdir(self.folder)) - {shard.file for shard in spec.shards}:
+        for name, size in shards.items():
+            path = os.path.join(self.folder, name)
+            if not os.path.exists(path) or os.path.getsize(path) != size:
+                why = "another process wrote this shard, but here it is missing or of another size"
+                raise OSError(errno.EIO, f"{why}: {_SHARE_IT}", path)
+        for name in os.listdir(self.folder) - shards.keys():
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self.folder, name))
-        if not spec.shards:
+        if not shards:
             _remove_folder(self.folder)
 
-    def _flush_folder(self, spec: ShardedSpec) -> None:
+    def _flush_folder(self, shards: Sizes) -> None:
         if not self.flush_shards:  # a file appeared at the target during the save
-            for shard in spec.shards:
-                with open(os.path.join(self.folder, shard.file), "rb") as file:
+            for name in shards:
+                with open(os.path.join(self.folder, name), "rb") as file:
                     os.fsync(file.fileno())
-        if spec.shards:
+        if shards:
             sync_folder(self.folder)
             sync_folder(self._parent)
 
@@ -123,32 +144,35 @@ class RemoteShardedSave:
         self.folder, self._may_be_listed = url.beside(self.folder_name), False
         self._keys()  # so that a missing bucket or bad credentials show now
 
-    @contextlib.contextmanager
-    def staging(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            with interrupts.deferred(), contextlib.suppress(OSError, GpuarrError):
-                # An upload can land although its answer is lost, or be made later from its file.
-                if not self._may_be_listed:
-                    self._url.delete(list(self._keys()))
-            raise
+    def begin(self) -> None:
+        """There is no folder to make."""
 
-    def commit(self, spec: ShardedSpec, attrs: dict[str, Any]) -> int:
+    def abandon(self) -> None:
+        with interrupts.deferred(), contextlib.suppress(OSError, GpuarrError):
+            # An upload can land although its answer is lost, or be made later from its file.
+            if not self._may_be_listed:
+                self._url.delete(list(self._keys()))
+
+    @contextlib.contextmanager
+    def commit(self, shards: Sizes) -> Iterator[LocalFile]:
         found = self._keys()
-        for shard in spec.shards:
-            if found.pop(f"{self.folder.key}/{shard.file}", None) != shard.stored_bytes:
-                why = "a worker wrote this shard, but the client does not find it in its bucket"
-                raise OSError(errno.EIO, why, f"{self.folder}/{shard.file}")
+        for name, size in shards.items():
+            if found.pop(f"{self.folder.key}/{name}", None) != size:
+                why = (
+                    "another process wrote this shard, but this one does not find it in its bucket"
+                )
+                raise OSError(errno.EIO, why, f"{self.folder}/{name}")
         with contextlib.suppress(OSError):
             self._url.delete(list(found))  # what repeated tasks left
         with publishing(self._url, None, SHARDS) as file:
-            _write_virtual_file(file, spec, attrs)
+            yield file
             self._may_be_listed = True
-            return file.size()
 
     def _keys(self) -> dict[str, int]:
         return self._url.listing(self.folder.key, deep=True)
+
+
+AnyShardedSave = ShardedSave | RemoteShardedSave
 
 
 def _remove_abandoned_folders(parent: str) -> None:
@@ -167,31 +191,3 @@ def _remove_folder(folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         if not os.path.exists(folder):
             return
-
-
-def _write_virtual_file(file: LocalFile, spec: ShardedSpec, attrs: dict[str, Any]) -> None:
-    """The manifest, for gpuarr, and a virtual dataset that says the same to other readers."""
-    options = h5p.create(h5p.DATASET_CREATE)
-    options.set_obj_track_times(False)
-    options.set_layout(h5d.VIRTUAL)
-    if spec.dtype.char in "efd":  # what other readers get for a missing shard, rather than zeros
-        options.set_fill_value(np.array([np.nan], spec.dtype))
-    whole = h5s.create_simple(spec.shape)
-    for number, shard in enumerate(spec.shards):
-        box = spec.box(number)
-        if box:
-            starts = tuple(part.start for part in box)
-            whole.select_hyperslab(starts, (1,) * len(box), block=box_shape(box))
-        # HDF5 takes the name as a printf format.
-        source = os.fsencode(f"{spec.folder}/{shard.file}").replace(b"%", b"%%")
-        options.set_virtual(whole, source, spec.name.encode(), h5s.create_simple(box_shape(box)))
-
-    bridge, manifest = Bridge(file), Manifest((), True, attrs, sharded=(spec,))
-    with bridge.open("w") as hdf5:
-        kind, space = hdf5_type(spec.dtype), h5s.create_simple(spec.shape)
-        dataset = h5d.create(hdf5.id, spec.name.encode(), kind, space, dcpl=options)
-        write_text(dataset, DTYPE_ATTRIBUTE, str(spec.dtype).encode())
-        write_text(hdf5.id, MANIFEST_NAME, manifest.encode())
-        write_attrs(hdf5, {name: stock_copy(value) for name, value in attrs.items()})
-    bridge.check()
-    write_index(file, manifest, {})
