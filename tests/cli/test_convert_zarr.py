@@ -72,10 +72,8 @@ def test_every_dtype_and_shape_keeps_its_values(run, small_chunks):
         assert group[name][...].tolist() == back[name].tolist() == values.tolist()
     for name, values in rows.items():
         assert group[name][...].tolist() == back[name] == values
-    assert (dict(group.attrs), dict(group["as"].attrs)) == (
-        {"n": [1, None], "train/k": 2},
-        {"k": 1},
-    )
+    assert dict(group.attrs) == {"n": [1, None], "train/k": 2}
+    assert dict(group["as"].attrs) == {"k": 1}
     assert gpuarr.open("b.h5").attrs == gpuarr.open("a.h5").attrs
 
 
@@ -85,10 +83,8 @@ def test_a_name_is_never_lost_to_the_root(run):
     gpuarr.save(X, "lone.h5")
     assert run("convert one.h5 one.zarr").status == 0
     assert run("convert lone.h5 lone.zarr --name data").status == 0
-    assert list(zarr.open_group("one.zarr")) + list(zarr.open_group("lone.zarr")) == [
-        "depth",
-        "data",
-    ]
+    assert list(zarr.open_group("one.zarr")) == ["depth"]
+    assert list(zarr.open_group("lone.zarr")) == ["data"]
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -209,7 +205,7 @@ def test_damage_is_reported(run):
 def test_a_pickled_chunk_is_never_read(run):
     zarr.create_array("a.zarr", data=X, zarr_format=2, compressors=None)
     metadata = json.loads(Path("a.zarr/.zarray").read_text())
-    Path("a.zarr/.zarray").write_text(json.dumps(metadata | {"filters": [{"id": "pickle"}]}))
+    Path("a.zarr/.zarray").write_text(json.dumps(metadata | {"compressor": {"id": "pickle"}}))
     assert run("convert a.zarr a.h5").failed_with("is pickled")
 
 
