@@ -22,6 +22,7 @@ from gpuarr.formats.manifest import TREE_NAME, Manifest, check_attrs, check_dims
 from gpuarr.formats.registry import Format
 from gpuarr.formats.sparse_spec import SparseSpec, sparse_parts
 from gpuarr.formats.writing import Builder
+from gpuarr.kinds.characters import Text, stored_labels
 from gpuarr.kinds.opening import AnyArray
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
@@ -49,6 +50,7 @@ class Contents:
         self.sparse: dict[str, SparseSpec] = {}
         self.labels: dict[str, Labels] = {}
         self.xarray: Mapping[str, Any] = {}  # as in the manifest
+        self.text: dict[str, int] = {}  # the length of the text in each part that is characters
         self._stored: list[StoredArray] = []
 
     @property
@@ -83,6 +85,8 @@ class Contents:
     def add_stored(self, name: str, array: AnyArray, length: Shape = ()) -> None:
         """`length` holds a number of rows, to leave out any that were appended since."""
         self.names.append(name)
+        if isinstance(array, Text):
+            self.text[name], array = array.length, array.characters
         if isinstance(array, StoredSparse):
             self._add_sparse(name, array.spec, list(map(self._lazy, array.parts)))
             return
@@ -101,12 +105,17 @@ class Contents:
         """Give an array that was added its `Labels`. `dims` and `attrs` may be None."""
         dims = check_dims(dims, len(self.shape_of(name)), name)
         self.labels[name] = Labels(dims, check_attrs(attrs), xarray)
+        if name in self.text:
+            shape = self.parts[name].shape
+            self.labels[name] = stored_labels(self.labels[name], shape, self.text[name])
         if not self.labels[name]:
             del self.labels[name]
 
     def shape_of(self, name: str) -> Shape:
         if name in self.ragged:
             return (self.parts[ragged_parts(name)[1]].shape[0] - 1,)
+        if name in self.text:
+            return self.parts[name].shape[:-1]
         return self.sparse[name].shape if name in self.sparse else self.parts[name].shape
 
     def name_axes(self, dims: Any) -> None:
@@ -141,6 +150,8 @@ class Contents:
                 whole = name
                 if not isinstance(chunks, Mapping) and name != TREE_NAME and name not in exact:
                     wanted = chunks
+            if name in self.text and isinstance(wanted, tuple | list):
+                wanted = (*wanted, None) if len(shape) > 1 else None
             if wanted is None and isinstance(source, LazyArray):
                 wanted = _chunks_to_read_once(source)
             own = options.common
@@ -158,7 +169,8 @@ class Contents:
             planned.setdefault(whole, specs[-1].compression)  # its values are its first part
         options.check_applied(planned, self.labels)
         manifest = Manifest(tuple(specs), lone, attrs, ragged=self.ragged, sparse=self.sparse)
-        return replace(manifest, labels=self.labels, xarray=self.xarray)
+        xarray = {**self.xarray, "has_text": True} if self.text else self.xarray
+        return replace(manifest, labels=self.labels, xarray=xarray)
 
     def _coordinates(self, attrs: dict[str, Any]) -> set[str]:
         if not self.labels and "coordinates" not in attrs:

@@ -187,6 +187,11 @@ def save(
         storage_options,
         abs_error,
     )
+    if intake.is_xarray(x):
+        from gpuarr.api.from_xarray import XarrayContents  # imports xarray
+
+        labelled = XarrayContents(x, job.format, job.path, job.wait)
+        return job.run(labelled, chunks, labelled.is_lone, labelled.file_attrs(attrs))
     contents = Contents()
     if lone := not intake.is_mapping(x):
         contents.add(LONE_NAME, x)
@@ -214,7 +219,6 @@ def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> None:
             )
     is_a_copy = isinstance(values.get(TREE_NAME), Array)  # of a checkpoint
     check_array_names(values.keys() - {TREE_NAME} if is_a_copy else values)
-    intake.warn_of_labels(arrays)
     for name, value in values.items():
         with naming(name.__repr__):
             contents.add(name, value)

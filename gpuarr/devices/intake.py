@@ -24,6 +24,7 @@ _WAYS_OUT = {
     **dict.fromkeys(_SPARSE, "store it whole with gpuarr.save, or give x.toarray()"),
     "dask.array.Array": "use gpuarr.dask.save",
 }
+_XARRAY = ("DataArray", "Dataset", "DataTree", "Variable")
 _ON_DISK = ("h5py.Dataset", "zarr.Array", "blosc2.NDArray")
 
 
@@ -47,6 +48,10 @@ def check_plain(value: object) -> None:
         for kind, way_out in _WAYS_OUT.items():
             if is_a(value, kind):
                 raise TypeError(f"a {type(value).__name__} is not a plain array: {way_out}")
+
+
+def is_xarray(value: object) -> bool:
+    return "xarray" in sys.modules and any(is_a(value, f"xarray.{kind}") for kind in _XARRAY)
 
 
 def lost_labels(value: Any) -> str | None:

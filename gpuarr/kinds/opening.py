@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from gpuarr import interrupts, process
@@ -13,6 +14,7 @@ from gpuarr.formats.foreign.hdf5.dimension_scales import labels_from
 from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import ROW_KINDS, damaged_metadata, ragged_parts
 from gpuarr.formats.sparse_spec import sparse_parts
+from gpuarr.kinds.characters import Text, as_text
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sharded.reading import ShardedArray, open_sharded
 from gpuarr.kinds.sparse import StoredSparse
@@ -48,6 +50,8 @@ def open_source(
         dense.arrays = Catalog.over(dense.arrays, _unpacked)
     elif unpack and dense.added:
         dense.added = Catalog.over(dense.added, _unpacked)
+    if dense.xarray.get("has_text"):
+        dense.arrays = Catalog.over(dense.arrays, partial(as_text, dense.read_labels))
     return assemble(dense, open_sharded(source, dense.sharded, verify, shortcuts))
 
 
@@ -55,7 +59,8 @@ def labels_of(file: OpenFile, name: str) -> Labels:
     """May read from the file. What could not be taken in is in the `omissions` of its attrs."""
     array = file.get(name)
     if file.read_labels is not None and array.name not in file.added:
-        return file.read_labels(array.name)
+        labels = file.read_labels(array.name)
+        return array.labels(labels) if isinstance(array, Text) else labels
     dims, attrs = array.values.dims() or None, array.values.attrs()
     if file.format == "hdf5":
         return labels_from(array.name, len(array.shape), attrs, dims)

@@ -123,7 +123,7 @@ def test_calls(mistake, advice, remedy):
 
 def test_other_libraries_values():
     pandas, dask = pytest.importorskip("pandas"), pytest.importorskip("dask.array")
-    sparse, xarray = pytest.importorskip("scipy.sparse"), pytest.importorskip("xarray")
+    sparse = pytest.importorskip("scipy.sparse")
     for table in (pandas.DataFrame(X), pandas.Series(X[0])):
         with advises("x.to_numpy()"):
             saved(table)
@@ -138,11 +138,6 @@ def test_other_libraries_values():
     with advises("sparse=False"):
         gpuarr.load("a.h5", "cpu", framework="jax")
     assert_same(gpuarr.load("a.h5", "cpu", sparse=False), X)
-    labelled = xarray.DataArray(X[0], coords={"t": [4, 5, 6]}, attrs={"units": "K"})
-    with pytest.warns(UserWarning, match=r"Give x\.data, .* attrs=x\.attrs"):
-        saved(labelled)
-    found = saved({"x": labelled.data, "t": labelled.t.data}, attrs=labelled.attrs)
-    assert found["t"].tolist() == [4, 5, 6] and gpuarr.open("a.h5").attrs == {"units": "K"}
 
 
 def test_tensors():

@@ -80,8 +80,7 @@ class Unpacked(ArrayView):
     def _describe(self, stored: Attrs) -> Attrs:
         """The attributes of the unpacked values, which nobody should unpack again."""
         applied = (*_PACKING, "dtype") if self.dtype == bool else _PACKING
-        attrs = Attrs((name, value) for name, value in stored.items() if name not in applied)
-        attrs.omissions = stored.omissions
+        attrs = stored.without(applied)
         attrs_in_counts = [name for name in _BOUNDS if name in attrs and self._is_in_counts(name)]
         for name in attrs_in_counts:
             del attrs[name]
@@ -91,6 +90,7 @@ class Unpacked(ArrayView):
             is_reversed = self._scale is not None and self._scale < 0
             shown = _OPPOSITE_BOUND.get(name, name) if is_reversed else name
             attrs[shown] = np.sort(bounds).squeeze().tolist()
+            attrs.dtypes = {**attrs.dtypes, shown: self.dtype.name}
         return attrs
 
     def _is_in_counts(self, name: str) -> bool:

@@ -1,0 +1,164 @@
+"""Writing Dask arrays into one file, each block as soon as it is computed.
+
+All the arrays are computed together, so whatever they share is computed once.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpuarr.devices import cuda, intake
+from gpuarr.devices.memory import LazyArray, as_one_row, nbytes_of
+from gpuarr.engines.spec import ArraySpec
+from gpuarr.formats.writing import ChunkSink
+from gpuarr.layout.dtypes import check_storable
+from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, Shape, trim_to_blocks
+from gpuarr.pipeline.call import Call
+from gpuarr.pipeline.parts import Write
+from gpuarr.pipeline.write import write_all
+
+Take = Callable[[int, Shape, Any], None]  # an array's number, a block's index in it, the block
+
+_BATCH_BYTES = 8 * CHUNK_BYTES  # small blocks wait for others, so that threads can share them
+
+
+def as_memory(array: Any) -> LazyArray:
+    """For planning. Reading it a box at a time would compute some blocks many times."""
+    check_storable(array.dtype)
+
+    def read(box: Box, out: np.ndarray) -> None:
+        block = _checked(array[box].compute(), out.shape, array.dtype)
+        out[...] = (block.get() if cuda.is_cupy_array(block) else block).view(out.dtype)
+
+    return LazyArray(array.shape, array.dtype, read, None, on_workers=False)
+
+
+def chunks_for(array: Any, default_chunks: Callable[[Shape], Shape]) -> Shape:
+    """Chunks that follow the blocks, since others could each need a part of every block."""
+    item_bytes = array.dtype.itemsize
+    block = tuple(max(1, extent) for extent in array.chunksize)
+    if math.prod(block) * item_bytes <= CHUNK_BYTES:
+        chunks = Grid(array.shape, block, item_bytes).whole_chunks(CHUNK_BYTES)
+    else:
+        chunks = tuple(map(_dividing, block, default_chunks(block)))
+    return trim_to_blocks(array.shape, chunks, item_bytes)
+
+
+def _dividing(whole: int, part: int) -> int:
+    """A part that goes into the whole evenly, if there is one near this one."""
+    fewest = math.ceil(whole / part)
+    even = (whole // count for count in range(fewest, 2 * fewest) if whole % count == 0)
+    return next(even, part)
+
+
+def write_blocks(arrays: list[Any], specs: list[ArraySpec], sink: ChunkSink, call: Call) -> None:
+    import dask.base
+
+    arrays = list(map(_in_whole_chunks, arrays, specs))
+    starts = [[[0, *itertools.accumulate(lengths)] for lengths in a.chunks] for a in arrays]
+    batch: list[Write] = []
+    batch_bytes = 0
+
+    def take(number: int, index: Shape, block: Any) -> None:
+        nonlocal batch_bytes
+        spec = specs[number]
+        origin = tuple(edges[at] for edges, at in zip(starts[number], index, strict=True))
+        shape = tuple(sizes[at] for sizes, at in zip(arrays[number].chunks, index, strict=True))
+        memory = intake.readable(_checked(block, shape, spec.dtype))
+        if shape:
+            batch.append(Write(memory, spec, spec.grid.index_of(origin)))
+        else:
+            batch.append(Write(as_one_row(memory), spec))
+        batch_bytes += nbytes_of(memory)
+        if batch_bytes >= _BATCH_BYTES:
+            write_all(batch, sink, call)
+            batch.clear()
+            batch_bytes = 0
+
+    client = getattr(dask.base.get_scheduler(collections=arrays), "__self__", None)
+    if intake.is_a(client, "distributed.Client"):
+        _compute_on_cluster(arrays, take, client)
+    else:
+        _compute_here(arrays, take)
+    write_all(batch, sink, call)
+
+
+def _in_whole_chunks(array: Any, spec: ArraySpec) -> Any:
+    moved = {}
+    for axis, (lengths, extent) in enumerate(zip(array.chunks, spec.chunks, strict=False)):
+        if 0 in lengths or any(length % extent for length in lengths[:-1]):
+            moved[axis] = max(1, max(lengths) // extent) * extent
+    return array.rechunk(moved) if moved else array
+
+
+def _checked(block: Any, shape: Shape, dtype: np.dtype) -> Any:
+    """Dask does not check that a block is what its array claims."""
+    intake.check_plain(block)
+    if not cuda.is_cupy_array(block):
+        block = np.asarray(block)
+    if block.shape != shape or not np.can_cast(block.dtype, dtype):
+        raise ValueError(
+            f"a Dask block is {block.dtype} {block.shape}, but its array claims {dtype} {shape}: "
+            "correct dtype= or chunks= in the step that makes it"
+        )
+    return block.astype(dtype, copy=False)
+
+
+def _compute_here(arrays: list[Any], take: Take) -> None:
+    """Dask calls back on this thread, and starts no more tasks until that returns."""
+    import dask
+    from dask.callbacks import Callback
+
+    def empty(boxes: Any) -> None:
+        if isinstance(boxes, np.ndarray) and boxes.dtype == object:
+            for box in boxes.flat:
+                if isinstance(box, _Box) and box:
+                    take(*box.pop())
+
+    boxed = [
+        array.map_blocks(
+            partial(_box, number),
+            chunks=tuple((1,) * count for count in array.numblocks),
+            meta=np.empty((0,) * array.ndim, object),
+        )
+        for number, array in enumerate(arrays)
+    ]
+    after_each_task = (None, None, None, lambda key, result, *_: empty(result), None)
+    for boxes in dask.compute(*boxed, callbacks=[*Callback.active, after_each_task]):
+        empty(boxes)  # for a scheduler that makes no such calls
+
+
+class _Box(list[tuple[int, Shape, Any]]):
+    """Dask keeps each result until the end, so a block comes in something that can be emptied."""
+
+
+def _box(number: int, block: Any, block_id: Shape = ()) -> np.ndarray:
+    boxes = np.empty((1,) * len(block_id), object)
+    boxes[(0,) * len(block_id)] = _Box([(number, block_id, block)])
+    return boxes
+
+
+def _compute_on_cluster(arrays: list[Any], take: Take, client: Any) -> None:
+    """The workers keep each block until it has been fetched."""
+    from distributed import as_completed
+
+    places = _futures_of_blocks(arrays, client)
+    for future in as_completed(list(places), loop=client.loop):
+        block = future.result()
+        for number, index in places.pop(future):
+            take(number, index, block)
+
+
+def _futures_of_blocks(arrays: list[Any], client: Any) -> dict[Any, list[tuple[int, Shape]]]:
+    places = defaultdict(list)  # equal arrays share their futures
+    futures = {}
+    for number, array in enumerate(client.persist(arrays)):
+        for index in np.ndindex(array.numblocks):
+            future = array.dask[(array.name, *index)]
+            places[futures.setdefault(future.key, future)].append((number, index))
+    return places

@@ -1,0 +1,144 @@
+"""An xarray variable's values, in a form that a file holds and NetCDF's readers understand."""
+
+from collections.abc import Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray
+from xarray.core.indexing import ExplicitlyIndexed
+
+from gpuarr.devices import intake
+from gpuarr.devices.memory import LazyArray
+from gpuarr.formats import limits
+from gpuarr.kinds.characters import to_characters
+from gpuarr.layout.dtypes import check_storable
+from gpuarr.layout.grid import Box
+
+_EPOCH = "1970-01-01"
+_NOT_A_TIME = np.iinfo(np.int64).min
+_CF_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+
+
+class Stored(NamedTuple):
+    values: Any  # a Dask array, a LazyArray, or what `Contents.add` takes
+    added: Mapping[str, Any] = MappingProxyType({})  # attributes for NetCDF's readers
+    text_length: int | None = None  # if the values are characters
+    is_cftime: bool = False
+
+
+def is_dask(values: Any) -> bool:
+    return intake.is_a(values, "dask.array.Array")
+
+
+def to_store(variable: xarray.Variable, *, keep_text: bool) -> Stored:
+    """With `keep_text`, strings are stored as they would be outside xarray."""
+    dtype = variable.dtype
+    if not isinstance(dtype, np.dtype):
+        raise TypeError(
+            f"pandas' dtype {dtype} cannot be stored: convert it with astype(), such as to str. "
+            "For times with a zone, take tz_convert(None) of the index."
+        )
+    if not all(isinstance(length, int) for length in variable.shape):
+        raise ValueError("Dask does not know its shape: call compute_chunk_sizes() on its data")
+    if dtype.kind in "OT":
+        return _objects(variable.to_numpy(), keep_text)
+    if dtype.kind == "U" and not keep_text:
+        return _text(variable.data)
+    values = _on_disk(variable) or variable.data
+    if dtype.kind in "mM":
+        return Stored(values, _time_attrs(dtype, _may_have_gaps(values)))
+    return Stored(values, {"dtype": "bool"} if dtype.kind == "b" else {})
+
+
+def _time_attrs(dtype: np.dtype, has_gaps: bool) -> dict[str, Any]:
+    """What CF calls the integers that NumPy's times consist of."""
+    attrs: dict[str, Any] = {"units": _CF_UNITS[np.datetime_data(dtype)[0]]}
+    if dtype.kind == "M":
+        attrs = {"units": f"{attrs['units']} since {_EPOCH}", "calendar": "proleptic_gregorian"}
+    else:
+        attrs["dtype"] = dtype.name
+    return {**attrs, "_FillValue": _NOT_A_TIME} if has_gaps else attrs
+
+
+def coarsened(times: list[np.ndarray]) -> list[np.ndarray]:
+    """In one unit that holds them exactly. Few readers of NetCDF know nanoseconds."""
+    for unit, nanoseconds in (("s", 10**9), ("us", 10**3)):
+        if not any((each[~np.isnat(each)].astype(np.int64) % nanoseconds).any() for each in times):
+            return [each.astype(f"M8[{unit}]") for each in times]
+    return times
+
+
+def _may_have_gaps(times: Any) -> bool:
+    return not isinstance(times, np.ndarray) or bool(np.isnat(times).any())
+
+
+def _on_disk(variable: xarray.Variable) -> LazyArray | None:
+    """A variable that xarray has not read yet stays so, and is copied a box at a time."""
+    is_unread = isinstance(variable._data, ExplicitlyIndexed) and not variable._in_memory
+    if not (is_unread and variable.ndim and variable.size):
+        return None
+    dtype = variable.dtype
+    check_storable(dtype)
+
+    def read(box: Box, out: np.ndarray) -> None:
+        out[...] = variable[box].to_numpy().astype(dtype, casting="safe").view(out.dtype)
+
+    unit = variable.encoding.get("preferred_chunks", {})
+    is_known = all(isinstance(unit.get(dim), int) for dim in variable.dims)
+    read_unit = tuple(map(unit.get, variable.dims)) if is_known else None
+    return LazyArray(variable.shape, dtype, read, read_unit, on_workers=False)
+
+
+def _text(text: Any) -> Stored:
+    length = max(1, text.dtype.itemsize // 4)
+    if not is_dask(text):
+        return Stored(to_characters(np.asarray(text)), text_length=length)
+    width = 4 * length  # the most that UTF-8 can take
+    characters = text.map_blocks(
+        partial(to_characters, width=width),
+        new_axis=text.ndim,
+        chunks=(*text.chunks, (width,)),
+        meta=np.empty((0,) * (text.ndim + 1), "S1"),
+    )
+    return Stored(characters, text_length=length)
+
+
+def _objects(values: np.ndarray, keep_text: bool) -> Stored:
+    items = values.ravel().tolist()
+    if items and all(intake.is_a(item, "cftime.datetime") for item in items):
+        return _cftime(values)
+    for kind in (str, bytes):
+        if all(isinstance(item, kind) for item in items):
+            if items and (keep_text or not _can_be_padded(items)):
+                return Stored(values)
+            fixed = np.array(items, kind).reshape(values.shape)
+            return _text(fixed) if kind is str and not keep_text else Stored(fixed)
+    if values.ndim == 1 and all(type(item) is np.ndarray for item in items):
+        return Stored(values)
+    kinds = " and ".join(sorted({type(item).__name__ for item in items}))
+    raise TypeError(
+        f"it holds objects of type {kinds}, and gpuarr never pickles: convert it with astype(), "
+        'or fill in missing text with fillna("")'
+    )
+
+
+def _can_be_padded(items: list[Any]) -> bool:
+    """Padding would swallow a final NUL, and one long item would make all the others as long."""
+    lengths = list(map(len, items))
+    is_affordable = 4 * max(lengths) * len(items) <= limits.room(sum(lengths) + len(items))
+    return is_affordable and not any(item[-1:] in ("\0", b"\0") for item in items)
+
+
+def _cftime(dates: np.ndarray) -> Stored:
+    if len({(date.calendar, date.has_year_zero) for date in dates.flat}) > 1:
+        raise ValueError("its dates have different calendars: keep each in a variable of its own")
+    unit = "microseconds" if any(date.microsecond for date in dates.flat) else "seconds"
+    encoding = {"units": f"{unit} since {_EPOCH}", "dtype": np.dtype(np.int64)}
+    coder = xarray.coders.CFDatetimeCoder(use_cftime=True)
+    encoded = coder.encode(xarray.Variable("date", dates.ravel(), encoding=encoding))
+    decoded = coder.decode(encoded).to_numpy()
+    if decoded[0].has_year_zero != dates.flat[0].has_year_zero or (decoded != dates.ravel()).any():
+        raise ValueError("CF's units cannot hold its dates exactly: convert it with astype(str)")
+    return Stored(encoded.to_numpy().reshape(dates.shape), encoded.attrs, is_cftime=True)
