@@ -5,6 +5,7 @@ docs/format.md lists them.
 """
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ class XarrayContents(Contents):
         self._attrs: dict[str, Any] = {}
         self._dask: dict[str, Any] = {}
         self._dims: dict[str, tuple[Any, ...]] = {}  # of the arrays that are not coordinates
+        self._aliases: dict[Any, str] = {}
         self._format, self._main = format, None
         self.xarray = notes = dict[str, Any](groups={})
         if isinstance(x, xarray.Variable):
@@ -54,6 +56,7 @@ class XarrayContents(Contents):
         if isinstance(x, xarray.DataArray):
             self._main = UNNAMED if LONE_NAME in {*x.coords, *x.dims} else LONE_NAME
             notes |= {"main": self._main, "name": to_note({"name": x.name})}
+            self._aliases[x.name] = self._main
             for_others = {NAME_ATTRIBUTE: x.name} if isinstance(x.name, str) else {}
             self._add_group("", x.to_dataset(name=self._main), for_others)
         elif isinstance(x, xarray.DataTree):
@@ -73,14 +76,18 @@ class XarrayContents(Contents):
         dropped = {name for name in given if given[name] is None and name in self._attrs}
         return {name: value for name, value in (self._attrs | given).items() if name not in dropped}
 
+    def name_axes(self, dims: Any) -> None:
+        if dims is not None:
+            raise ValueError("an xarray object has its own dims: drop dims=, or use its rename()")
+
     def plan(
-        self, format: Format, how: Compression, chunks: Any, lone: bool, attrs: dict[str, Any]
+        self, format: Format, how: Any, chunks: Any, lone: bool, attrs: dict[str, Any]
     ) -> Manifest:
+        how = replace(how, named=self._by_stored_name(how.named))
         chunks = self._chunks_by_name(chunks)
         for name, array in self._dask.items():
             if chunks.get(name) is None and array.ndim and array.size:
-                plain = Compression(how.codec, how.level)
-                default = partial(_default_chunks, name, array.dtype, format, plain)
+                default = partial(_default_chunks, name, array.dtype, format, how.common.lossless())
                 extents = dask_blocks.chunks_for(array, default)
                 chunks[name] = extents[: len(self.shape_of(name))]
         return super().plan(format, how, chunks, lone, attrs)
@@ -108,7 +115,12 @@ class XarrayContents(Contents):
             for name, dims in self._dims.items()
             if lengths.keys() & dims
         }
-        return by_dims | {name: value for name, value in chunks.items() if name not in lengths}
+        return by_dims | self._by_stored_name({n: chunks[n] for n in chunks if n not in lengths})
+
+    def _by_stored_name(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """An option may call a DataArray by its own name."""
+        aliases = {n: stored for n, stored in self._aliases.items() if n not in self.names}
+        return {aliases.get(name, name): value for name, value in options.items()}
 
     def _add_group(self, group: str, dataset: xarray.Dataset, added: dict[str, Any]) -> None:
         prefix = f"{group}/" if group else ""

@@ -191,6 +191,7 @@ def save(
         from gpuarr.api.from_xarray import XarrayContents  # imports xarray
 
         labelled = XarrayContents(x, job.format, job.path, job.wait)
+        labelled.name_axes(dims)
         return job.run(labelled, chunks, labelled.is_lone, labelled.file_attrs(attrs))
     contents = Contents()
     if lone := not intake.is_mapping(x):

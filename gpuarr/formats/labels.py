@@ -66,6 +66,7 @@ def coordinates(
 ) -> set[str]:
     """Those of the axes, and those that attributes list as CF's conventions have it."""
     found = axis_coordinates(labels, shapes)
+    found |= {name for name, each in labels.items() if each.xarray.get("coordinate")}
     owners = [(name, each.attrs) for name, each in labels.items()]
     for owner, attrs in [*owners, ("root", file_attrs)]:
         for listed in map(attrs.get, _COORDINATE_LISTS):

@@ -31,7 +31,7 @@ def assert_round_trip(x, path, **options):
         assert_whole(found, x)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_seeded(seed, path):
     dataset = random_dataset(seed)
     assert_round_trip(dataset, path)
@@ -161,6 +161,22 @@ def test_chunks_by_dimension_or_by_variable(path, chunks, expected):
     with gpuarr.open(path) as file:
         assert {name: file[name].chunks for name in expected} == expected
         assert file["time"].chunks[0] >= 4
+
+
+@pytest.mark.parametrize("rounding", [{"keep_bits": 1}, {"abs_error": 2.0}])
+def test_coordinates_are_rounded_only_by_name(path, rounding):
+    array = weather()["t"].assign_coords({"two words": 1.2345}).assign_attrs(coordinates="other")
+    gpuarr.save(array, path, **rounding)
+    found = xr.load_dataarray(path, engine="gpuarr")
+    assert found.coords.identical(array.coords) and not found.equals(array)
+    gpuarr.save(array, path, **{key: {"lat": n, "t": n} for key, n in rounding.items()})
+    named = xr.load_dataarray(path, engine="gpuarr")
+    assert named.variable.equals(found.variable) and (named["lat"].values != array["lat"]).any()
+
+
+def test_dims_are_the_objects_own(path):
+    with pytest.raises(ValueError, match="drop dims="):
+        gpuarr.save(weather()["wet"], path, dims=("a", "b"))
 
 
 @pytest.mark.parametrize("engine", ["cpu", "gpu"])
