@@ -203,7 +203,7 @@ def test_damage_is_reported(run):
 
 
 def test_a_pickled_chunk_is_never_read(run):
-    zarr.create_array("a.zarr", data=X, zarr_format=2, compressors=None)
+    zarr.create_array("a.zarr", shape=(2,), dtype=str, zarr_format=2, compressors=None)
     metadata = json.loads(Path("a.zarr/.zarray").read_text())
     Path("a.zarr/.zarray").write_text(json.dumps(metadata | {"compressor": {"id": "pickle"}}))
     assert run("convert a.zarr a.h5").failed_with("is pickled")
