@@ -14,7 +14,7 @@ from gpuarr.formats.zarr.reading import ZarrStore
 from gpuarr.kinds.foreign_sparse import beside_matrices
 from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, summarise
 from gpuarr.kinds.sparse import StoredSparse
-from gpuarr.kinds.variable_length import without_objects
+from gpuarr.kinds.variable_length import as_characters, without_objects
 
 
 @dataclass(frozen=True)
@@ -29,19 +29,24 @@ class ConvertSource:
     exact: Set[str] = frozenset()  # the arrays that must not be rounded
 
     @classmethod
-    def of(cls, file: OpenFile, is_whole: bool, drop_attrs: bool) -> Self:
+    def of(cls, file: OpenFile, kind: str, is_whole: bool, drop_attrs: bool) -> Self:
         """`file` has only the arrays to copy. Unless it `is_whole`, other groups are left out."""
         found = file.get_all()
         matrices = {name for name, array in found.items() if isinstance(array, StoredSparse)}
         old_names = beside_matrices({name: name for name in found}, matrices)
         labels = {name: labels_of(file, old) for name, old in old_names.items()}
         if drop_attrs:
-            labels = {name: each._replace(attrs=Attrs()) for name, each in labels.items()}
+            labels = {name: _without_attrs(each) for name, each in labels.items()}
         attrs = Attrs() if drop_attrs else _attrs_of(file, is_whole)
         lost = [*attrs.omissions, *(o for each in labels.values() for o in each.attrs.omissions)]
         if lost:
             raise UnsupportedError(f"{summarise(lost)} Or pass --drop-attrs.")
-        arrays = {name: _storable(found[old]) for name, old in old_names.items()}
+        # NetCDF's readers should find another program's labelled text in the copy too.
+        is_for_netcdf = kind == "h5" and file.uuid is None and any(e.dims for e in labels.values())
+        arrays = {}
+        for name, old in old_names.items():
+            is_variable = is_for_netcdf and bool(labels[name].dims or not found[old].shape)
+            arrays[name] = _storable(found[old], is_variable)
         return cls(file.path, arrays, labels, attrs, file.lone, file.xarray, drop_attrs)
 
 
@@ -74,6 +79,18 @@ def _attrs_of(file: OpenFile, every_group: bool) -> Attrs:
     return joined_attrs(file.path, file.attrs, owners)
 
 
-def _storable(array: AnyArray) -> AnyArray:
-    has_objects = isinstance(array, StoredArray) and array.dtype.hasobject
-    return without_objects(array.values) if has_objects else array
+def _without_attrs(labels: Labels) -> Labels:
+    """Those that gpuarr added to an xarray variable stay, since they say what its numbers mean."""
+    notes = {key: note for key, note in labels.xarray.items() if key not in ("types", "displaced")}
+    users = labels.attrs.keys() - notes.get("added", {}).keys()
+    attrs = labels.attrs.without(users)
+    attrs.omissions = ()
+    return Labels(labels.dims, attrs, notes)
+
+
+def _storable(array: AnyArray, is_variable: bool) -> AnyArray:
+    if not isinstance(array, StoredArray):
+        return array
+    if is_variable and array.dtype.kind in "OU" and (text := as_characters(array)):
+        return text
+    return without_objects(array) if array.dtype.hasobject else array

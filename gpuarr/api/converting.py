@@ -118,8 +118,9 @@ def _lossy_options(compression: Compression) -> str:
 
 def _flat_metadata(source: ConvertSource, kind: str) -> Attrs:
     """Only safetensors has any, where an array's attribute gets a name such as "x/units"."""
-    named = [name for name, labels in source.labels.items() if labels.dims]
-    if named and not source.drop_attrs:
+    if source.drop_attrs:
+        return Attrs()
+    if named := [name for name, labels in source.labels.items() if labels.dims]:
         raise UnsupportedError(
             f"a .{kind} file holds no names of axes, but {source.path} has them for "
             f"{some_of(named)}: pass --drop-attrs, or write .h5"

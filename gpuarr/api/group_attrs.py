@@ -34,9 +34,8 @@ def split_attrs(attrs: Attrs, groups: Iterable[str]) -> dict[str, Attrs]:
     """By the group that each is named for. The file's own are under the empty name."""
     owned = {group: Attrs() for group in ("", *groups)}
     for full_name, value in attrs.items():
-        group, _, name = full_name.rpartition("/")
-        if group and name and group in owned:
-            owned[group][name] = value
-        else:
-            owned[""][full_name] = value
+        group = full_name.rpartition("/")[0]
+        while group not in owned:
+            group = group.rpartition("/")[0]
+        owned[group][full_name.removeprefix(f"{group}/") if group else full_name] = value
     return owned

@@ -11,7 +11,7 @@ from gpuarr.api.convert_source import ConvertSource
 from gpuarr.api.group_attrs import groups_of, split_attrs
 from gpuarr.engines.spec import Compression
 from gpuarr.errors import UnsupportedError
-from gpuarr.formats.arrays import Attrs, fetching_ahead
+from gpuarr.formats.arrays import ArrayView, Attrs, fetching_ahead
 from gpuarr.formats.labels import Labels, no_labels
 from gpuarr.formats.manifest import LONE_NAME
 from gpuarr.formats.sparse_spec import sparse_parts
@@ -52,8 +52,11 @@ class ZarrPlan:
             call.run(job for new, array in arrays for job in self._jobs(folder, new, array, call))
 
     def _add_all(self, source: ConvertSource) -> None:
-        self._groups = split_attrs(source.attrs, groups_of(source.arrays))
-        writing.check_names(source.arrays, self._groups)
+        if not source.drop_attrs:
+            _check_xarray_notes(source)
+        groups = {*groups_of(source.arrays), *source.xarray.get("groups", ())} - {""}
+        self._groups = split_attrs(source.attrs, groups)
+        writing.check_names(source.arrays.keys(), groups)
         for name, array in source.arrays.items():
             labels = source.labels[name]
             if not isinstance(array, StoredSparse):
@@ -78,6 +81,9 @@ class ZarrPlan:
             rows = min(CHUNK_BYTES * array.shape[0] // max(1, array.raw_bytes), array.shape[0])
             chunks: Any = (max(1, min(rows, _MOST_STRINGS_IN_CHUNK)),)
         else:
+            # The attributes of xarray's times describe their integers, for xarray to decode.
+            if array.dtype.kind in "mM" and "units" in labels.xarray.get("added", ()):
+                array = ArrayView(array, dtype=np.dtype(array.dtype.byteorder + "i8"))
             data_type = writing.data_type_of(array.name, array.dtype)
             # Whole chunks of the source, so that each is decoded once.
             chunks = array.grid.whole_chunks(CHUNK_BYTES) if array.shape else ()
@@ -102,10 +108,27 @@ class ZarrPlan:
 
 def _is_one_array(source: ConvertSource) -> bool:
     """Whether the store can be an array, and lose no name or attribute by that."""
-    if not source.lone or list(source.arrays) != [LONE_NAME]:
-        return False
+    if not source.lone or list(source.arrays) != [LONE_NAME] or source.xarray:
+        return False  # xarray opens only groups
     clashes = source.attrs.keys() & source.labels[LONE_NAME].attrs.keys()
     return not (clashes or isinstance(source.arrays[LONE_NAME], StoredSparse))
+
+
+def _check_xarray_notes(source: ConvertSource) -> None:
+    """For what only gpuarr's own file can say of an xarray object."""
+    problems = []
+    for notes in source.xarray.get("groups", {}).values():
+        for index in notes.get("indexes", ()):
+            problems.append(f"xarray's index of {index.get('levels') or index['coordinate']!r}")
+    for name, labels in source.labels.items():
+        if "displaced" in labels.xarray:
+            problems.append(f"both CF's attributes of {name!r} and its own of the same names")
+        if "name" in labels.xarray:
+            problems.append(f"the slash in the name {name!r} except as a group")
+    if problems:
+        raise UnsupportedError(
+            f"Zarr cannot hold {problems[0]}: pass --drop-attrs to copy the values, or write .h5"
+        )
 
 
 def _for_one_pass(array: AnyArray) -> AnyArray:

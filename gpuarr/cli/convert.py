@@ -181,7 +181,7 @@ def _pick(whole: OpenFile, kind: str, names: list[str] | None, drop_attrs: bool)
     lost = omissions_of(whole, arrays.values(), whole=True)
     if lost and not names:
         raise UnsupportedError(f"{summarise(lost)} Or name the arrays to copy with --name.")
-    return ConvertSource.of(replace(whole, arrays=arrays, lone=lone), not names, drop_attrs)
+    return ConvertSource.of(replace(whole, arrays=arrays, lone=lone), kind, not names, drop_attrs)
 
 
 def _open(path: Location, arguments: argparse.Namespace) -> OpenFile:

@@ -10,12 +10,13 @@ from gpuarr import interrupts
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats import limits
 from gpuarr.formats.arrays import ArrayView, InMemoryArray, StoredArray
+from gpuarr.kinds.characters import Text, to_characters
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.layout.grid import slabs
-from gpuarr.layout.selection import Selection, from_box, take
+from gpuarr.layout.selection import Selection, as_array, everything, from_box, take
 
 _ROWS_AT_ONCE = 256
-_ITEMS_AT_ONCE = 1 << 14
+_BYTES_AT_ONCE = 1 << 17  # in which a string of variable length counts as its pointer
 
 
 Field = tuple[str, ...]  # the names that lead to a part of a record
@@ -73,6 +74,38 @@ def _values(array: StoredArray, row: Any) -> np.ndarray:
     return np.frombuffer(row, np.uint8) if isinstance(row, bytes) else row
 
 
+def as_characters(array: StoredArray) -> Text | None:
+    """Strings in the form that NetCDF's readers take. None unless they can all be padded."""
+    width, length, text_bytes = 1, 1, 0
+    for values in _in_parts(array):
+        items = values.ravel().tolist()
+        if not all(isinstance(item, str) and not item.endswith("\0") for item in items):
+            return None
+        sizes = [len(item.encode(errors="surrogatepass")) for item in items]
+        width, length = max(width, *sizes), max(length, *map(len, items))
+        text_bytes += sum(sizes)
+    if 4 * width * math.prod(array.shape) > limits.room(array.raw_bytes + text_bytes):
+        return None
+    return Text(_Characters(array, width), max(length, _fixed_length(array.dtype)))
+
+
+def _fixed_length(dtype: np.dtype) -> int:
+    return dtype.itemsize // 4 if dtype.kind == "U" else 0
+
+
+class _Characters(StoredArray):
+    sequential = True
+
+    def __init__(self, text: StoredArray, width: int) -> None:
+        super().__init__(text.path, text.name, (*text.shape, width), np.dtype("S1"), None)
+        self._text = text
+
+    def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
+        text = self._text.read_new(selection[:-1] or (range(1),))
+        characters = to_characters(text, self.shape[-1])[..., as_array(selection[-1])]
+        out.view(self.dtype)[...] = characters.reshape(out.shape)
+
+
 class _FixedWidth(ArrayView):
     """With each string padded to the longest in its field."""
 
@@ -83,9 +116,8 @@ class _FixedWidth(ArrayView):
 def _fixed_dtype(array: StoredArray) -> np.dtype:
     widest: dict[Field, np.dtype] = {}
     text_bytes = 0
-    for box in slabs(array.grid.shape, 1, _ITEMS_AT_ONCE) if array.raw_bytes else ():
-        interrupts.check()
-        for field, items in _objects(array.read_new(from_box(box)), ()):
+    for values in _in_parts(array):
+        for field, items in _objects(values, ()):
             if not all(isinstance(item, str | bytes) for item in items):
                 what = "arrays of different lengths, or null references, in a table"
                 raise _cannot_store(array, what)
@@ -99,6 +131,14 @@ def _fixed_dtype(array: StoredArray) -> np.dtype:
     if math.prod(array.shape) * dtype.itemsize > limits.room(array.raw_bytes + text_bytes):
         raise _cannot_store(array, "a table of text that padding would make over 64 times larger")
     return dtype
+
+
+def _in_parts(array: StoredArray) -> Iterator[np.ndarray]:
+    if array.raw_bytes:
+        array.prepare(everything(array.grid.shape))
+        for box in slabs(array.grid.shape, array.dtype.itemsize, _BYTES_AT_ONCE):
+            interrupts.check()
+            yield array.read_new(from_box(box))
 
 
 def _objects(values: np.ndarray, field: Field) -> Iterator[tuple[Field, list[Any]]]:

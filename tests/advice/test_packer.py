@@ -324,11 +324,11 @@ def test_the_arrays_of_an_archive_that_holds_more_are_named(run):
     assert arrays() == {"x": [1, 2]}
 
 
-@pytest.mark.parametrize("attrs", [{"z": 1j}, {"x/units": "cm"}])
+@pytest.mark.parametrize("attrs", [{"z": 1j}, {"g/units": "cm"}])
 def test_attributes_that_cannot_be_kept_are_dropped(run, attrs):
     with h5py.File("a.h5", "w") as file:
         file["x"] = [1, 2]
-        file["x"].attrs["units"] = "mm"
+        file.create_group("g").attrs["units"] = "mm"
         file.attrs.update(attrs)
     assert run("convert a.h5 out.h5").failed_with("--drop-attrs")
     assert run("convert a.h5 out.h5 --drop-attrs").status == 0

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,11 +64,12 @@ def sparse_marks(spec: SparseSpec) -> dict[str, Any]:
     return {"encoding-type": form, "encoding-version": "0.1.0", "shape": list(spec.shape)}
 
 
-def check_names(names: Iterable[str], groups: Container[str]) -> None:
-    for name in names:
-        if name in groups or not all(map(_is_good_part, name.split("/"))):
+def check_names(arrays: Set[str], groups: Set[str]) -> None:
+    for name in (*arrays, *groups):
+        is_both = name in arrays and name in groups
+        if is_both or not all(map(_is_good_part, name.split("/"))):
             raise UnsupportedError(
-                f"Zarr cannot hold an array with the name {name!r:.80}: rename it, pick the other "
+                f"Zarr cannot hold the name {name!r:.80}: rename it, pick the other "
                 "arrays with --name, or write .h5"
             )
 
