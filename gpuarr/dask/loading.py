@@ -58,6 +58,7 @@ def load(
     settings = Settings.parse("auto", threads)
     with File(lasting(location), Placement.parse("cpu"), verify, settings) as file:
         stored_file, closed_file = file._open(), _closed(file)
+        name = stored_file.main if name is None else name
         as_dict = name is None and not stored_file.lone
         assert stored_file.source is not None
         # A name leaves out a URL's query and endpoint, and what a file object holds.
