@@ -57,6 +57,13 @@ def _check_kinds(source: ConvertSource, kind: str, compression: Compression) -> 
             f"{source.path}: pass --drop-attrs for its arrays alone, or write .h5"
         )
     if kind in ("npy", "b2nd") and len(arrays) != 1:
+        main = source.xarray.get("main")
+        if main in arrays:
+            more = " --drop-attrs" if kind == "npy" else ""
+            raise UnsupportedError(
+                f"{output} holds one array, so the coordinates in {source.path} would be lost: "
+                f"pass --name {main}{more} for the values alone, or write .h5"
+            )
         raise UnsupportedError(
             f"{output} holds one array, but {source.path} has {some_of(arrays)}: "
             "pick one with --name, or write .h5"

@@ -1,6 +1,7 @@
 """The attributes of an HDF5 file's groups, for a copy of it."""
 
 import contextlib
+from collections.abc import Callable
 
 import h5py
 
@@ -8,7 +9,7 @@ from gpuarr.api.group_attrs import groups_of, joined_attrs
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import Attrs
 from gpuarr.formats.foreign.hdf5 import netcdf
-from gpuarr.formats.foreign.hdf5.links import Hdf5File, as_link
+from gpuarr.formats.foreign.hdf5.links import Hdf5File
 from gpuarr.formats.foreign.hdf5.listing import Listing
 from gpuarr.formats.hdf5 import footer_table
 from gpuarr.formats.hdf5.attributes import read_attrs
@@ -20,23 +21,19 @@ def all_attrs(file: OpenFile, *, every_group: bool, as_shown: bool = False) -> A
     assert file.source is not None
     if file.uuid is not None and footer_table.read_table(file.source):
         return file.attrs.copy()  # it has its index, so no other program has changed it
-    owners = {}
+    names = groups_of(file.arrays)
+    if file.uuid is None and not every_group:
+        return _with_groups(file, names, file.group_attrs)
+    own = set(file.arrays).difference(file.added) if file.uuid is not None else ()
     with contextlib.closing(Hdf5File(file.source, True)) as source:
-        for name in groups_of(file.arrays):
-            with source.guard(repr(name)):
-                if found := source.follow((), name.encode(errors="surrogateescape"), []):
-                    owners[name] = found[0].attrs_of(as_link(found[1]))
-        if every_group:
-            own = set(file.arrays).difference(file.added) if file.uuid is not None else ()
-            for name, (holder, path) in Listing(source, skip=own).groups.items():
-                if name and name not in owners:
-                    owners[name] = holder.attrs_of(as_link(path))
-        with source.guard("its attributes"):
-            is_netcdf = "_NCProperties" in source.hdf5.attrs
+        listing = Listing(source, skip=own)
+        names += listing.groups if every_group else ()
+        return _with_groups(file, names, listing.group_attrs)
+
+
+def _with_groups(file: OpenFile, names: list[str], attrs_of: Callable[[str], Attrs]) -> Attrs:
     # A group that is a sparse matrix has its attributes as an array does.
-    owners = {name: attrs for name, attrs in owners.items() if name not in file.arrays}
-    if is_netcdf and file.uuid is None:
-        owners = {name: netcdf.tidy(attrs) for name, attrs in owners.items()}
+    owners = {name: attrs_of(name) for name in names if name and name not in file.arrays}
     return joined_attrs(file.path, file.attrs, owners)
 
 

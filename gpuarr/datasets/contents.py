@@ -122,7 +122,10 @@ class Contents:
 
 
 def _with_rows(member: Member) -> tuple[str, ...]:
-    return tuple(name for name in member.file._open().arrays if member.file[name].shape)
+    file = member.file._open()
+    if file.main is not None and member.file[file.main].shape:  # the others are its coordinates
+        return (file.main,)
+    return tuple(name for name in file.arrays if member.file[name].shape)
 
 
 def _count_rows(member: Member, arrays: Sequence[str]) -> int:

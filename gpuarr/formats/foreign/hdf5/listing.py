@@ -44,14 +44,9 @@ def open_hdf5(file: ByteSource, verify: bool) -> DenseFile:
         raise
     # What is not listed still counts, so that a file that has given a dict always will.
     lone = len(listing.found) == listing.count == 1
-    arrays, attrs = Catalog(listing.found.keys, listing.open_some), partial(source.attrs_of, b"/")
-
-    def group_attrs(group: str) -> Attrs:
-        holder, path = listing.groups.get(group, (None, ()))
-        return holder.attrs_of(as_link(path)) if holder else Attrs()
-
+    arrays, attrs = Catalog(listing.found.keys, listing.open_some), partial(listing.group_attrs, "")
     opened = StoredFile(file.path, "hdf5", arrays, lone, attrs, None, close)
-    return replace(opened, omissions=listing.omissions, group_attrs=group_attrs)
+    return replace(opened, omissions=listing.omissions, group_attrs=listing.group_attrs)
 
 
 def _open(
@@ -99,6 +94,19 @@ class Listing:
         for name in names:
             if found := self.found.get(name) or self._unlisted.get(name):
                 yield name, found if isinstance(found, Unreadable) else attempt(found, name)
+
+    def group_attrs(self, name: str) -> Attrs:
+        """The root has the empty name. In NetCDF, they are as its own library shows them."""
+        if name not in self.groups:
+            return self._attrs_through_alias(name)
+        holder, path = self.groups[name]
+        attrs, dimensions = holder.attrs_of(as_link(path)), self._dimensions.get(holder)
+        return netcdf.tidy(attrs) if dimensions and dimensions.is_netcdf else attrs
+
+    def _attrs_through_alias(self, name: str) -> Attrs:
+        with self._root.guard(repr(name)):
+            found = self._root.follow((), name.encode(errors="surrogateescape"), [])
+        return found[0].attrs_of(as_link(found[1])) if found else Attrs()
 
     def _count_name(self, name: str) -> str:
         """A name repeats those of its groups, and links multiply them."""
