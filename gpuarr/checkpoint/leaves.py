@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuarr.checkpoint.tree import Leaf
-from gpuarr.devices import cuda, intake, jax_arrays, torch_tensors
+from gpuarr.checkpoint import sparse_tensors
+from gpuarr.devices import cuda, intake, jax_arrays, sparse_matrices, torch_tensors
 from gpuarr.devices.memory import Addressable, Memory
 from gpuarr.formats.arrays import StoredArray
+from gpuarr.formats.tree_spec import Leaf
 from gpuarr.layout.grid import Shape
 
 
@@ -20,6 +21,9 @@ def take_apart(value: Any) -> tuple[Leaf, Memory] | None:
     elif cuda.is_cupy_array(value):
         leaf, memory = Leaf("", "cupy", gpu=True), intake.readable(value)
     elif intake.is_a(value, "torch.Tensor"):
+        if sparse_matrices.is_sparse(value):
+            sparse_tensors.check_before_saving(sparse_tensors.take_apart(value))
+            return None  # it is made of dense ones
         torch = sys.modules["torch"]
         memory = torch_tensors.memory_of(value, writing=False)
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
@@ -60,6 +64,8 @@ def _take_jax_apart(value: Any) -> tuple[Leaf, Memory]:
 
 def dress(leaf: Leaf, values: Any) -> Any:
     """`values` is an array of the leaf's framework, or NumPy's for JAX on the host."""
+    if leaf.pickled:
+        return values.tobytes()
     if leaf.framework == "jax":
         import jax
 
@@ -100,13 +106,34 @@ def check_jax_template(leaf: Leaf, array: StoredArray, template: Any) -> None:
             f"out= must have shape {saved.shape} and dtype {saved.dtype}, "
             f"but has shape {template.shape} and dtype {template.dtype}"
         )
+    _sharding_of(template)
+
+
+def _sharding_of(template: Any) -> Any:
+    """What `eval_shape` gives names a mesh's axes, but not its devices."""
+    import jax
+
+    sharding = template.sharding
+    mesh = getattr(sharding, "mesh", None)
+    if mesh is None or isinstance(mesh, jax.sharding.Mesh):
+        return sharding
+    if mesh.empty:
+        return None
+    current = jax.sharding.get_mesh()
+    if current.shape != mesh.shape:
+        raise ValueError(
+            f"its sharding is over {dict(mesh.shape)}, but names no devices: load it under "
+            "jax.set_mesh with such a mesh"
+        )
+    return sharding.update(mesh=current)
 
 
 def like_jax_template(leaf: Leaf, values: np.ndarray, template: Any) -> Any:
     """JAX's arrays cannot be filled, so a new one is placed and sharded as the template is."""
     import jax
 
-    if (sharding := template.sharding) is None:
+    sharding = _sharding_of(template)
+    if sharding is None:
         return _dress_jax(leaf, values, None)
     if not getattr(template, "committed", True) and len(sharding.device_set) == 1:
         return _dress_jax(leaf, values, *sharding.device_set)

@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 
 from gpuarr.checkpoint import leaves, matching, tree
-from gpuarr.checkpoint.names import Names
-from gpuarr.checkpoint.tree import Leaf, Path
-from gpuarr.devices import host, intake
+from gpuarr.checkpoint.subtrees import find
+from gpuarr.devices import host, intake, torch_tensors
 from gpuarr.devices.memory import Addressable
 from gpuarr.devices.placement import Placement, is_auto
 from gpuarr.errors import CorruptFileError, DeviceError, UnsupportedError, naming
-from gpuarr.formats import limits
 from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.manifest import TREE_NAME
+from gpuarr.formats.tree_spec import Leaf, Path
+from gpuarr.formats.windows import box_of
+from gpuarr.kinds import tied
 from gpuarr.kinds.opening import OpenFile, omissions_of, open_stored, warn_of
 from gpuarr.layout.indexing import whole
 from gpuarr.pipeline.call import Call, Progress, Settings
 from gpuarr.reading.outputs import fill_all
-from gpuarr.reading.results import Pending, Results, check_out, read_new
+from gpuarr.reading.results import Pending, Results, check_out
 from gpuarr.storage.location import Where, locate
 
 _HOST = Placement(None, True)
@@ -34,6 +35,7 @@ def load(
     path: Where,
     device: Any = None,
     *,
+    name: Any = None,
     out: Any = None,
     engine: str = "auto",
     verify: bool = True,
@@ -46,9 +48,11 @@ def load(
     Args:
         device: Where the arrays that were on a GPU go, as for `gpuarr.load`. By default, to the
             current GPU. Those that were on the host stay there.
+        name: Read only the part under this key, or under a path of keys: a tuple or list of them,
+            or their text between slashes.
         out: A live tree of the same structure, to fill in place once all of it has been checked.
             Tuples and JAX's arrays cannot change, so use the tree that is returned. A None in it
-            takes whatever was saved there.
+            takes whatever was saved there. A DTensor takes this rank's part.
 
     Example:
         state = gpuarr.checkpoint.load("last.h5")
@@ -58,38 +62,39 @@ def load(
     if not (device is None or is_auto(device)):
         Placement.parse(device)  # even if no array needs it
     with contextlib.closing(open_stored(locate(path, storage_options), verify)) as file:
-        arrays = _Arrays(file, device)
-        build = matching.plan(_read_tree(file), out, arrays.plan, (), {})
-        warn_of(omissions_of(file, (), whole=True))
-        arrays.read(settings, progress)
-    return build()
+        root = read_tree(file)
+        node = root if name is None else find(root, name, file.path)
+        warn_of(omissions_of(file, (), whole=name is None))
+        return restore(file, node, device, settings, out, progress)
+
+
+def read_tree(file: OpenFile) -> Any:
+    if TREE_NAME not in file.arrays:
+        raise UnsupportedError(f"{file.path} is not a checkpoint: read it with gpuarr.load")
+    dict(file.arrays.items())  # which opens them together
+    return tied.read_tree(file.arrays, file.path)
 
 
 def tied_names(file: OpenFile) -> dict[str, str]:
-    """The names that tied arrays would have had if stored apart, and those that they are under."""
-    names, stored, repeats = Names(), set[str](), []
-    for path, leaf in tree.leaves_of(_read_tree(file)):
-        if leaf.array in stored:
-            repeats.append((path, leaf.array))
-        else:
-            stored.add(leaf.array)
-            names.new(path)
-    tied = {names.new(path): name for path, name in repeats}
-    return {alias: name for alias, name in tied.items() if alias not in file.arrays}
+    return tied.tied_names(file.arrays, file.path)
 
 
-def _read_tree(file: OpenFile) -> Any:
-    if TREE_NAME not in file.arrays:
-        raise UnsupportedError(f"{file.path} is not a checkpoint: read it with gpuarr.load")
-    array = _dense(file, TREE_NAME)
-    if array.raw_bytes > tree.MAX_BYTES:
-        raise limits.over_limit(file.path, f"a tree of {array.raw_bytes:,} bytes", "64 MiB")
-    data = read_new(array, whole(array.shape), _HOST, Settings("cpu"))
-    dict(file.arrays.items())  # which opens them together
-    return tree.parse(data.tobytes(), file.path)
+def restore(
+    file: OpenFile,
+    node: Any,
+    device: Any = None,
+    settings: Settings | None = None,
+    out: Any = None,
+    progress: Progress = False,
+) -> Any:
+    """The value of any node of the file's tree."""
+    arrays = _Arrays(file, device)
+    build = matching.plan(node, out, arrays.plan)
+    arrays.read(settings or Settings("cpu"), progress)
+    return build()
 
 
-def _dense(file: OpenFile, name: str) -> StoredArray:
+def dense_array(file: OpenFile, name: str) -> StoredArray:
     array = file.get(name) if name in file.arrays else None
     if not isinstance(array, StoredArray) or array.dtype.hasobject:
         raise CorruptFileError(
@@ -109,10 +114,15 @@ class _Arrays:
         self._read: dict[tuple[StoredArray, Placement], Any] = {}
         self._dressed: dict[Leaf, Any] = {}
         self._as_numpy: set[tuple[StoredArray, Placement]] = set()
+        self._boxes: dict[Any, StoredArray] = {}  # so that tied parts are read once
         self._gpus: dict[str | None, Placement] = {}
 
     def plan(self, leaf: Leaf, live: Any, path: Path) -> Pending:
-        array = _dense(self._file, leaf.array)
+        array = dense_array(self._file, leaf.array)
+        if isinstance(live, matching.NUMBERS):
+            if array.shape:
+                raise matching.array_was_saved(path, live)
+            live = None  # a counter or a score, which had not become an array yet
         with naming(lambda: tree.show(path, "state" if live is None else "out")):
             if live is None:
                 key = array, (placement := self._place(leaf, array.dtype))
@@ -126,12 +136,36 @@ class _Arrays:
                 leaves.check_jax_template(leaf, array, live)
                 self._new.setdefault(key := (array, _HOST), ())
                 return lambda: leaves.like_jax_template(leaf, self._values(key, True), live)
-            target = intake.writable(live)
-            check_out(target, array, array.shape, None)
-        self._targets.append((array, target))
+            if torch_tensors.is_dtensor(live):
+                self._fill_part(array, live)
+            else:
+                self._fill(array, live)
         return lambda: live
 
+    def _fill(self, array: StoredArray, live: Any) -> None:
+        target = intake.writable(live)
+        check_out(target, array, array.shape, None)
+        self._targets.append((array, target))
+
+    def _fill_part(self, array: StoredArray, live: Any) -> None:
+        if tuple(live.shape) != array.shape:
+            raise ValueError(
+                f"out= must have shape {array.shape}, but has shape {tuple(live.shape)} over all "
+                "its ranks"
+            )
+        local, box = torch_tensors.local_part(live)
+        if local.numel():
+            key = array, tuple((side.start, side.stop) for side in box)
+            self._fill(self._boxes.setdefault(key, box_of(array, box)), local)
+            return
+        # A rank with nothing to read must refuse what the others do, or it would go on alone.
+        dtype = torch_tensors.numpy_dtype(live.dtype)
+        if dtype != array.dtype:
+            raise ValueError(f"out= must have dtype {array.dtype}, but has dtype {dtype}")
+
     def read(self, settings: Settings, progress: Progress) -> None:
+        if not (self._new or self._targets):
+            return
         host.check_fits(sum(array.raw_bytes for array, place in self._new if place.gpu is None))
         total = sum(array.raw_bytes for array, _ in [*self._new, *self._targets])
         with Call(settings, progress, total, "loading") as call:

@@ -2,103 +2,257 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 
-from gpuarr.checkpoint.tree import MAX_DEPTH, PLAIN, Leaf, Path, is_named_tuple, show
+from gpuarr.checkpoint import classes, leaves, pytrees, sparse_tensors
+from gpuarr.checkpoint.classes import is_plain
+from gpuarr.checkpoint.tree import show
+from gpuarr.errors import UnsupportedError
+from gpuarr.formats.tree_spec import (
+    PLAIN,
+    Instance,
+    Leaf,
+    Omitted,
+    Path,
+    Value,
+    children,
+    is_named_tuple,
+    leaves_of,
+    with_metadata,
+)
 from gpuarr.reading.results import Pending
 
 PlanLeaf = Callable[[Leaf, Any, Path], Pending]
 
 _WAY_OUT = "give it the same structure, or put None in place of a part to get that as it was saved"
+NUMBERS = (bool, int, float, np.number, np.bool_)
 
 
-def plan(saved: Any, live: Any, plan_leaf: PlanLeaf, path: Path, seen: dict[int, Any]) -> Pending:
+def plan(saved: Any, live: Any, plan_leaf: PlanLeaf) -> Pending:
     """Once the arrays are read, the result gives the tree. With no `live`, it is a new one."""
-    if isinstance(live, list | MutableMapping):
-        if id(live) in seen:  # one container cannot take what was saved in two places
-            live = copy.copy(live) if isinstance(live, list | dict) else dict(live)
-        seen[id(live)] = live
-    if isinstance(saved, Leaf):
-        if live is not None and _is_plain(live):
-            raise _mismatch(path, f"is of type {type(live).__name__}, but an array was saved there")
-        return plan_leaf(saved, live, path)
-    if live is None and _is_plain(saved):
-        return lambda: saved
-    if live is not None and (difference := _difference(saved, live)):
-        if not (_is_plain(saved) and _is_plain(live)):
-            raise _mismatch(path, difference)
-        return lambda: _replace(live, saved)
-    labels = saved._fields if is_named_tuple(saved) else _keys(saved)
-    parts = {
-        key: plan(saved[key], None if live is None else live[key], plan_leaf, (*path, label), seen)
-        for key, label in zip(_keys(saved), labels, strict=True)
-    }
-
-    def build() -> Any:
-        target = saved if live is None else live
-        if isinstance(target, tuple):
-            return tuple.__new__(type(target), [part() for part in parts.values()])
-        for key, part in parts.items():
-            target[key] = part()
-            if isinstance(target, OrderedDict):
-                target.move_to_end(key)
-        return _with_metadata(target, saved)
-
-    return build
+    return _Matcher(plan_leaf).plan(saved, live, ())
 
 
-def _keys(container: Any) -> Iterable[Any]:
-    return container.keys() if isinstance(container, dict) else range(len(container))
+def rebuild(node: Any) -> Any:
+    """The value of a node that holds no array."""
+    return node if _is_finished(node) else plan(node, None, _no_leaf)()
 
 
-def _is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether it holds no array, and nothing else that would be lost if it were replaced."""
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return depth <= MAX_DEPTH and all(_is_plain(item, depth + 1) for item in items)
-    return isinstance(value, (*PLAIN, np.generic))
+def _no_leaf(leaf: Leaf, live: Any, path: Path) -> Pending:
+    raise AssertionError(f"{show(path)} is an array")
 
 
-def _difference(saved: Any, live: Any) -> str | None:
-    """None for two containers with the same keys."""
-    if isinstance(saved, dict) and isinstance(live, MutableMapping):
-        for key in saved:
-            if key not in live:
-                return f"lacks the key {key!r:.80}"
-        extra = [key for key in live if key not in saved]
-        return f"has the key {extra[0]!r:.80}, which was not saved" if extra else None
-    if isinstance(saved, list | tuple) and (
-        isinstance(live, list) or type(live) is tuple or is_named_tuple(live)
-    ):
+class _Matcher:
+    def __init__(self, plan_leaf: PlanLeaf) -> None:
+        self._plan_leaf = plan_leaf
+        self._seen: dict[int, Any] = {}
+
+    def plan(self, saved: Any, live: Any, path: Path) -> Pending:
+        if live is None or isinstance(live, Omitted):
+            return self._new(saved, path)
+        if isinstance(saved, Leaf):
+            return self._leaf(saved, live, path)
+        if isinstance(saved, dict | Instance):
+            return self._keyed(saved, live, path)
+        if isinstance(saved, list | tuple):
+            return self._sequence(saved, self._unshared(live), path)
+        # A step counter starts as a number, and is an array once it has been through jit.
+        if isinstance(saved, NUMBERS) and leaves.is_jax_template(live) and not live.shape:
+            return lambda: saved
+        return self._replaced(saved, live, path, _other_type(saved, live))
+
+    def _new(self, saved: Any, path: Path, kind: Any = None) -> Pending:
+        """Classes are looked up last, since reading the arrays may import their framework."""
+        if isinstance(saved, Leaf):
+            return self._plan_leaf(saved, None, path)
+        if isinstance(saved, Value):
+            return lambda: classes.build_value(saved)
+        if _is_finished(saved):
+            return lambda: saved
+        parts = {key: self._new(item, (*path, key)) for key, item in children(saved).items()}
+
+        def build() -> Any:
+            if isinstance(saved, list | tuple):
+                return _like(saved, [part() for part in parts.values()])
+            items = {rebuild(key): part() for key, part in parts.items()}
+            if len(items) < len(parts):
+                raise UnsupportedError(
+                    f"{show(path)} has keys that are equal without their classes: import the "
+                    "modules that define those, and load again"
+                )
+            if isinstance(saved, Instance):
+                return classes.build(saved, items, rebuild(saved.static), kind)
+            return with_metadata(type(saved)(items), saved, rebuild)
+
+        return build
+
+    def _leaf(self, saved: Leaf, live: Any, path: Path) -> Pending:
+        if saved.pickled and not isinstance(live, bytes):
+            raise ValueError(
+                f"{show(path, 'out')} was pickled by torch.distributed.checkpoint, and gpuarr "
+                "never unpickles: load it with gpuarr.dcp.Reader, or put None there for its bytes"
+            )
+        if saved.pickled:
+            return self._new(saved, path)
+        if is_plain(live) and not isinstance(live, NUMBERS):
+            raise array_was_saved(path, live)
+        return self._plan_leaf(saved, live, path)
+
+    def _sequence(self, saved: Any, live: Any, path: Path) -> Pending:
+        if not (isinstance(live, list) or type(live) is tuple or is_named_tuple(live)):
+            return self._replaced(saved, live, path, _other_type(saved, live))
         if len(live) != len(saved):
-            return f"has {len(live)} items, but {len(saved)} were saved"
+            difference = f"has {len(live)} items, but {len(saved)} were saved"
+            return self._replaced(saved, live, path, difference)
         fields = [getattr(each, "_fields", ()) for each in (live, saved)]
         if all(fields) and fields[0] != fields[1]:
-            return f"has the fields {fields[0]}, but {fields[1]} were saved"
-        return None
-    return f"is of type {type(live).__name__}, but what was saved is of type {type(saved).__name__}"
+            difference = f"has the fields {fields[0]}, but {fields[1]} were saved"
+            return self._replaced(saved, live, path, difference)
+        pairs = zip(children(saved).items(), live, strict=True)
+        parts = [self.plan(item, own, (*path, key)) for (key, item), own in pairs]
+
+        def build() -> Any:
+            if isinstance(live, tuple):
+                return _like(live, [part() for part in parts])
+            live[:] = [part() for part in parts]
+            return live
+
+        return build
+
+    def _keyed(self, saved: Any, live: Any, path: Path) -> Pending:
+        """Dicts and objects stand in for each other, if their keys are the same."""
+        are_mappings = isinstance(saved, dict) and isinstance(live, MutableMapping)
+        own = None if are_mappings else classes.take_apart(live)
+        if isinstance(own, Instance) and _is_sparse(own) == _is_sparse(saved):
+            return self._instance(saved, live, own, path)
+        if own is not None or not isinstance(live, MutableMapping) or _is_sparse(saved):
+            return self._replaced(saved, live, path, _other_type(saved, live))
+        live, items = self._unshared(live), classes.without_omitted(children(saved))
+        keys, difference = _match_keys(items, live)
+        if difference:
+            return self._replaced(saved, live, path, difference)
+        parts = {key: self.plan(items[at], live[key], (*path, at)) for at, key in keys.items()}
+
+        def build() -> Any:
+            for key, part in parts.items():
+                live[key] = part()
+                if isinstance(live, OrderedDict):
+                    live.move_to_end(key)
+            return with_metadata(live, saved, rebuild)
+
+        return build
+
+    def _instance(self, saved: Any, live: Any, own: Instance, path: Path) -> Pending:
+        """Static data that either side could not save stays as the live object has it."""
+        if own.kind in ("dataclass", "namespace"):
+            live = self._unshared(live)
+        both = *children(saved).items(), *own.items.items()
+        kept = {key for key, item in both if isinstance(item, Omitted)}
+        items = {key: item for key, item in children(saved).items() if key not in kept}
+        keys, difference = _match_keys(items, {k: v for k, v in own.items.items() if k not in kept})
+        if own.kind == "sparse":
+            difference = sparse_tensors.difference(saved.static, own.static) or difference
+        if difference:
+            return self._replaced(saved, live, path, difference)
+        parts = {key: self.plan(items[at], own.items[key], (*path, at)) for at, key in keys.items()}
+        static: Pending | None = None
+        if own.kind == "pytree" and _is_alike(saved, own):
+            if not any(isinstance(each.static, Omitted) for each in (saved, own)):
+                static = self.plan(saved.static, own.static, (*path, "static"))
+
+        def build() -> Any:
+            built = {key: part() for key, part in parts.items()}
+            as_saved = None if static is None else pytrees.build(type(live), built, static())
+            return classes.update(live, own, built) if as_saved is None else as_saved
+
+        return build
+
+    def _replaced(self, saved: Any, live: Any, path: Path, difference: str) -> Pending:
+        """What holds only plain values on both sides need not match."""
+        if any(leaves_of(saved)) or not is_plain(live):
+            raise _mismatch(path, difference)
+        if isinstance(saved, Value):
+            return lambda: classes.build_value(saved, live)
+        own = classes.take_apart(live) if isinstance(saved, Instance) else None
+        is_alike = isinstance(own, Instance) and _is_alike(saved, own)
+        new = self._new(saved, path, type(live) if is_alike else None)
+        return lambda: _replace(live, new())
+
+    def _unshared(self, live: Any) -> Any:
+        """One container cannot take what was saved in two places."""
+        if id(live) in self._seen and not isinstance(live, tuple):
+            is_other_mapping = isinstance(live, MutableMapping) and not isinstance(live, dict)
+            live = dict(live) if is_other_mapping else copy.copy(live)
+        self._seen[id(live)] = live
+        return live
 
 
-def _replace(live: Any, saved: Any) -> Any:
-    """In place where that can be, since others may hold the same list or dict."""
-    if isinstance(live, list) and isinstance(saved, list):
-        live[:] = saved
-    elif isinstance(live, dict) and isinstance(saved, dict):
+def _is_finished(node: Any) -> bool:
+    """Whether a node is its own value."""
+    if isinstance(node, dict):
+        parts = *node, *node.values(), getattr(node, "_metadata", None)
+        return all(map(_is_finished, parts))
+    if isinstance(node, list | tuple):
+        return all(map(_is_finished, node))
+    return isinstance(node, (*PLAIN, np.generic, Omitted))
+
+
+def _is_sparse(node: Any) -> bool:
+    return isinstance(node, Instance) and node.kind == "sparse"
+
+
+def _is_alike(saved: Any, own: Instance) -> bool:
+    """Whether both are of one class, which may have moved to another module."""
+    if not isinstance(saved, Instance) or saved.kind != own.kind:
+        return False
+    return saved.qualname.rpartition(".")[2] == own.qualname.rpartition(".")[2]
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    return items if isinstance(sequence, list) else tuple.__new__(type(sequence), items)
+
+
+def _match_keys(saved: Mapping[Any, Any], live: Mapping[Any, Any]) -> tuple[dict[Any, Any], str]:
+    """The live key for each saved one, or else how they differ."""
+    own = {classes.as_saved_key(key): key for key in live}
+    keys = {key: own[key] if key in own else rebuild(key) for key in saved}
+    for key in keys.values():
+        if key not in live:
+            return {}, f"lacks the key {key!r:.80}"
+    matched = set(keys.values())
+    if len(matched) < len(keys):
+        return {}, "has one key for two that were saved"
+    extra = [key for key in live if key not in matched]
+    return keys, f"has the key {extra[0]!r:.80}, which was not saved" if extra else ""
+
+
+def _other_type(saved: Any, live: Any) -> str:
+    name = saved.qualname if isinstance(saved, Value | Instance) else type(saved).__name__
+    name = "sparse Tensor" if _is_sparse(saved) else name
+    return f"is of type {type(live).__name__}, but what was saved is of type {name}"
+
+
+def _replace(live: Any, new: Any) -> Any:
+    """In place where that can be, since others may hold the same list, dict or object."""
+    if isinstance(live, list) and isinstance(new, list):
+        live[:] = new
+    elif isinstance(live, dict) and isinstance(new, dict):
         live.clear()
-        for key, value in saved.items():
+        for key, value in new.items():
             live[key] = value
+    elif type(new) is type(live) and classes.can_change(live):
+        vars(live).clear()
+        vars(live).update(vars(new))
     else:
-        return saved
-    return _with_metadata(live, saved)
+        return new
+    return with_metadata(live, new)
 
 
-def _with_metadata(target: Any, saved: Any) -> Any:
-    if hasattr(saved, "_metadata") and hasattr(target, "__dict__"):
-        target._metadata = saved._metadata
-    return target
+def array_was_saved(path: Path, live: Any) -> ValueError:
+    return _mismatch(path, f"is of type {type(live).__name__}, but an array was saved there")
 
 
 def _mismatch(path: Path, what: str) -> ValueError:

@@ -9,10 +9,10 @@ import numpy as np
 from gpuarr.api.planning import Contents
 from gpuarr.api.saving import Save
 from gpuarr.checkpoint import leaves, tree
-from gpuarr.checkpoint.names import Names
 from gpuarr.devices.memory import Addressable, place_of
 from gpuarr.errors import UnsupportedError, naming
 from gpuarr.formats.manifest import TREE_NAME
+from gpuarr.formats.tree_names import Names
 from gpuarr.layout.grid import MAX_RANK
 from gpuarr.pipeline.call import Progress
 from gpuarr.storage.location import Where
@@ -27,7 +27,8 @@ def save(
     level: int | None = None,
     chunks: Any = None,
     attrs: Mapping[str, Any] | None = None,
-    keep_bits: int | None = None,
+    keep_bits: int | Mapping[str, int] | None = None,
+    abs_error: float | Mapping[str, float] | None = None,
     engine: str = "auto",
     threads: int | None = None,
     sync: bool | None = None,
@@ -39,9 +40,9 @@ def save(
     Unless `sync` is False, the file is flushed to stable storage, so older ones may be deleted.
 
     Args:
-        state: Dicts, OrderedDicts, Counters, lists, tuples and named tuples of None, booleans,
-            integers, floats, strings, bytes, NumPy's scalars, and arrays of NumPy, CuPy, PyTorch
-            or JAX. Anything else is refused before a byte is written.
+        state: Dicts, lists, tuples, dataclasses, Namespaces and JAX's pytrees, of None, booleans,
+            numbers, strings, bytes, paths, enums, PyTorch's dtypes, sizes and devices, and arrays
+            of NumPy, CuPy, PyTorch or JAX. Anything else is refused before a byte is written.
 
     Example:
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
@@ -49,12 +50,24 @@ def save(
     """
     sync = True if sync is None else sync
     job = Save.parse(
-        state, path, codec, level, keep_bits, engine, threads, sync, progress, wait, storage_options
+        state,
+        path,
+        codec,
+        level,
+        keep_bits,
+        engine,
+        threads,
+        sync,
+        progress,
+        wait,
+        storage_options,
+        abs_error,
     )
     if not job.format.holds_mappings:
         raise ValueError(f"{job.path}: a .b2nd file holds one array. Save a checkpoint as .h5.")
     contents, names = Contents(), Names()
     stored: dict[object, str] = {}
+    alive = []  # a pytree may make its children afresh, and their ids could then recur
 
     def take(value: Any, where: tree.Path) -> tree.Leaf | None:
         with naming(lambda: tree.show(where)):
@@ -68,6 +81,7 @@ def save(
         if identity not in stored:
             stored[identity] = names.new(where)
             contents.add_memory(stored[identity], memory)
+            alive.append(value)
         return replace(leaf, array=stored[identity])
 
     contents.add(TREE_NAME, np.frombuffer(tree.describe(state, take), np.uint8))

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpuarr.checkpoint import leaves, tree
-from gpuarr.checkpoint.names import Names
-from gpuarr.devices import intake
+from gpuarr.cli import torch_extras
+from gpuarr.devices import intake, sparse_matrices
 from gpuarr.devices.host import HostArray
 from gpuarr.devices.memory import place_of
-from gpuarr.errors import naming
+from gpuarr.errors import UnsupportedError, naming
 from gpuarr.formats import limits
 from gpuarr.formats.arrays import InMemoryArray, StoredArray
 from gpuarr.formats.contents import StoredFile
@@ -20,12 +20,12 @@ from gpuarr.formats.foreign.flat import FlatArray
 from gpuarr.formats.foreign.npz import list_members
 from gpuarr.formats.foreign.zip_member import ZipMember
 from gpuarr.formats.manifest import TREE_NAME
+from gpuarr.formats.tree_names import Names
 from gpuarr.layout.grid import c_strides
 from gpuarr.packing.torch_files import TensorInFile, read_lazily
 from gpuarr.storage.source import ByteSource
 
 _START_BYTES = 512
-_LEFT_OUT = tree.Leaf("", "torch")  # in a tree that is not kept
 
 
 def is_torch(file: ByteSource) -> bool:
@@ -40,49 +40,72 @@ def is_torch(file: ByteSource) -> bool:
 
 
 def open_torch(file: ByteSource, verify: bool, keep_tree: bool) -> StoredFile:
-    """One tensor, or a flat dict of them, gives just the arrays. Any other tree is a checkpoint."""
-    state = read_lazily(file, verify)
+    """One tensor, or a flat dict of them, gives just the arrays. Any other tree is a checkpoint.
+
+    Without `keep_tree`, it leaves out the values that a checkpoint cannot hold.
+    """
+    state = _read(file, verify)
     is_flat = isinstance(state, dict) and all(
         isinstance(key, str) and _is_tensor(value) for key, value in state.items()
     )
-    keep_tree = keep_tree and not (is_flat or _is_tensor(state))
+    has_tree = not (is_flat or _is_tensor(state))
     arrays: dict[str, Any] = {}
     names, stored = Names(), dict[Hashable, str]()
     raw_bytes, has_other_value = 0, False
 
     def take(value: Any, where: tree.Path) -> tree.Leaf | None:
-        nonlocal raw_bytes, has_other_value
+        nonlocal raw_bytes
         with naming(lambda: tree.show(where)):
             parts = _take_apart(value)
         if parts is None:
-            holds_tensors = isinstance(value, set) and any(map(_is_tensor, value))
-            has_other_value = not holds_tensors
-            return None if keep_tree or holds_tensors else _LEFT_OUT
+            return None
         leaf, tensor = parts
         identity = tensor if isinstance(tensor, TensorInFile) else place_of(tensor)
-        if not keep_tree or identity not in stored:
+        if not has_tree or identity not in stored:
             name = stored[identity] = where[0] if is_flat else names.new(where)
             arrays[name] = _open(tensor, file, name)
             raw_bytes += arrays[name].raw_bytes
             limits.check_room(file.path, "tensors", raw_bytes, file.size())
         return replace(leaf, array=stored[identity])
 
+    def may_omit(value: Any) -> bool:
+        nonlocal has_other_value
+        has_other_value = not (isinstance(value, set) and any(map(_is_tensor, value)))
+        return has_other_value and not keep_tree
+
     try:
-        description = np.frombuffer(tree.describe(state, take), np.uint8)
+        description = np.frombuffer(tree.describe(state, take, may_omit), np.uint8)
     except TypeError as error:
         if keep_tree and has_other_value:
             error.add_note("Or pass --drop-attrs, for the tensors alone.")
         raise
-    if keep_tree:
+    if has_tree:
         arrays[TREE_NAME] = InMemoryArray(file.path, TREE_NAME, description)
     return StoredFile(file.path, "torch", arrays, _is_tensor(state), close=file.close)
 
 
+def _read(file: ByteSource, verify: bool) -> Any:
+    """PyTorch is imported only for a file that needs it."""
+    try:
+        return read_lazily(file, verify)
+    except UnsupportedError as error:
+        if "weights_only" not in str(error):
+            raise
+    import torch
+
+    with torch.serialization.safe_globals(torch_extras.permitted()):
+        return read_lazily(file, verify)
+
+
 def _is_tensor(value: Any) -> bool:
-    return isinstance(value, TensorInFile) or intake.is_a(value, "torch.Tensor")
+    """A sparse one is several arrays."""
+    is_dense = intake.is_a(value, "torch.Tensor") and not sparse_matrices.is_sparse(value)
+    return is_dense or isinstance(value, TensorInFile)
 
 
 def _take_apart(value: Any) -> tuple[tree.Leaf, Any] | None:
+    if isinstance(value, torch_extras.NumpyArray):
+        return leaves.take_apart(value.values)
     if not isinstance(value, TensorInFile):
         return leaves.take_apart(value)
     order = leaves.axis_order(value.shape, value.strides)

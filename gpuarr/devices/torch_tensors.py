@@ -1,5 +1,6 @@
 """PyTorch's tensors as plain memory, and new ones from its allocator."""
 
+import math
 import sys
 from functools import cache
 from typing import Any
@@ -12,11 +13,14 @@ from gpuarr.devices.host import HostArray, view_memory
 from gpuarr.devices.memory import Addressable
 from gpuarr.errors import DeviceError, UnsupportedError
 from gpuarr.layout.dtypes import bits_dtype, extension_dtype, is_extension
-from gpuarr.layout.grid import Shape
+from gpuarr.layout.grid import Box, Shape
 
 # For the subclasses that only wrap other tensors, or stand for ones to come.
 _WAYS_OUT = {
-    "DTensor": "use x.full_tensor() for all of it, or x.to_local() for this rank's part",
+    "DTensor": (
+        "save the state on every rank with torch.distributed.checkpoint.save(state, "
+        "storage_writer=gpuarr.dcp.Writer(path)), or save x.full_tensor() or x.to_local()"
+    ),
     "ShardedTensor": "use x.gather() for all of it, or x.local_tensor() for this rank's part",
     "AsyncCollectiveTensor": "use x.wait()",
     "UninitializedTensorMixin": "run its module once first",
@@ -62,7 +66,41 @@ def check_has_values(tensor: Any) -> None:
         )
 
 
+def is_dtensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(tensor: Any) -> tuple[Any, Box]:
+    """A DTensor's plain tensor on this rank, and where that lies in the whole."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    for at, placement in enumerate(placements):
+        later = [i for i, p in enumerate(placements) if i > at and _axis(p) == _axis(placement)]
+        # FSDP's strided shards are whole boxes once tensor parallelism has cut them too.
+        is_box = getattr(placement, "split_factor", 1) in (1, math.prod(map(mesh.size, later)))
+        if placement.is_partial() or not is_box:
+            raise UnsupportedError(
+                f"a DTensor that is placed as {placement!r} cannot be filled: redistribute it to "
+                "Shard or Replicate first"
+            )
+    with sys.modules["torch"].no_grad():
+        local = tensor.to_local()
+    if mesh.get_coordinate() is None:  # this rank has no part
+        return local, (slice(0, 0),) * tensor.ndim
+    (chunk,) = tensor.__create_chunk_list__()
+    spans = zip(chunk.offsets, chunk.sizes, strict=True)
+    return local, tuple(slice(start, start + size) for start, size in spans)
+
+
+def _axis(placement: Any) -> int | None:
+    return getattr(placement, "dim", None)
+
+
 def memory_of(tensor: Any, *, writing: bool) -> Addressable:
+    if writing and is_dtensor(tensor):
+        raise TypeError(
+            "only gpuarr.checkpoint.load fills a DTensor. From any other file, load the whole "
+            "array and call x.copy_(distribute_tensor(whole, x.device_mesh, x.placements))"
+        )
     check_has_values(tensor)
     torch, dtype = sys.modules["torch"], numpy_dtype(tensor.dtype)
     if tensor.is_conj() or tensor.is_neg():

@@ -1,9 +1,9 @@
-"""Readable, distinct HDF5 paths for the arrays of a tree."""
+"""Readable, distinct HDF5 paths for the arrays of a checkpoint's tree."""
 
 import re
 
-from gpuarr.checkpoint.tree import Path
 from gpuarr.formats.manifest import LONE_NAME, MAX_NAME_BYTES, RESERVED_PREFIX
+from gpuarr.formats.tree_spec import Path
 
 _UNFIT = re.compile("[\0\ud800-\udfff]")
 _FLAT_CHARACTERS = 200  # of up to four bytes each
@@ -16,7 +16,7 @@ class Names:
 
     def new(self, path: Path) -> str:
         """The keys between slashes. Where that is taken or too long, a numbered flat name."""
-        parts = _UNFIT.sub("_", "/".join(map(_text, path)) if path else LONE_NAME).split("/")
+        parts = _UNFIT.sub("_", "/".join(map(key_text, path)) if path else LONE_NAME).split("/")
         parts = [f"_{p}" if p in ("", ".") or p.startswith(RESERVED_PREFIX) else p for p in parts]
         name = "/".join(parts)
         flat = name.replace("/", ".")[:_FLAT_CHARACTERS]
@@ -38,9 +38,9 @@ def _groups_of(parts: list[str]) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(1, len(parts))]
 
 
-def _text(key: object) -> str:
+def key_text(key: object) -> str:
     if isinstance(key, tuple):
-        return ",".join(map(_text, key))
+        return ",".join(map(key_text, key))
     if isinstance(key, bytes):
         return key.decode(errors="replace")
     return hex(key) if type(key) is int and key.bit_length() > 63 else str(key)
