@@ -204,7 +204,8 @@ class _Arrays:
         if not (self._device is None or is_auto(self._device)):
             return Placement.parse(self._device, framework)
         try:
-            return Placement.parse("cuda", framework)
+            # For JAX, a place that is named commits the array to it.
+            return replace(Placement.parse("cuda", framework), named=framework != "jax")
         except DeviceError as error:
             raise DeviceError(
                 f'it was on a GPU, and loads on the host only with device="cpu" ({error})'

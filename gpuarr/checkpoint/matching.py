@@ -159,9 +159,9 @@ class _Matcher:
             return self._replaced(saved, live, path, difference)
         parts = {key: self.plan(items[at], own.items[key], (*path, at)) for at, key in keys.items()}
         static: Pending | None = None
-        if own.kind == "pytree" and _is_alike(saved, own):
-            if not any(isinstance(each.static, Omitted) for each in (saved, own)):
-                static = self.plan(saved.static, own.static, (*path, "static"))
+        is_same_pytree = own.kind == "pytree" and _is_alike(saved, own)
+        if is_same_pytree and Omitted not in (type(saved.static), type(own.static)):
+            static = self.plan(saved.static, own.static, (*path, "static"))
 
         def build() -> Any:
             built = {key: part() for key, part in parts.items()}

@@ -39,8 +39,7 @@ def pick_subtrees(file: OpenFile, names: list[str], kind: str, drop_attrs: bool)
         picked = {name: dense_array(file, leaf.array) for name, leaf in named.items()}
     else:
         picked = _as_checkpoint(file, node)
-    attrs = Attrs() if drop_attrs else Attrs(file.attrs)
-    attrs.omissions = () if drop_attrs else file.attrs.omissions
+    attrs = Attrs() if drop_attrs else file.attrs.copy()
     if kind == "safetensors" and {leaf.framework for _, leaf in leaves} == {"torch"}:
         attrs.setdefault("format", "pt")  # before version 5, transformers asks for this
     return StoredFile(file.path, "checkpoint", picked, False, lambda: attrs)

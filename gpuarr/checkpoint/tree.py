@@ -28,7 +28,7 @@ from gpuarr.layout import dtypes
 
 MAX_VALUES = 4_000_000
 
-Take = Callable[[Any, Path], Leaf | None]
+Take = Callable[[Any, Path], Leaf | Value | None]
 
 _TOO_LARGE = "hold long lists, text and bytes in arrays"
 _IN_KEY = "the key of "
@@ -93,11 +93,11 @@ class _Describer:
         if kind in (Value, Instance, Omitted):
             return self._object(value, path, within)
         leaf = None if within else self._take(value, path)
-        if leaf is not None:
+        if isinstance(leaf, Leaf):
             self.version = VERSION if leaf.pickled else self.version
             return {name: fact for name, fact in vars(leaf).items() if fact}
         with naming(lambda: show(path)):
-            found = classes.take_apart(value)
+            found = leaf or classes.take_apart(value)
         if isinstance(found, Value) or (found is not None and within != _IN_KEY):
             return self._object(found, path, within)
         if not within and self._may_omit(value):

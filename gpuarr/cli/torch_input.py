@@ -22,10 +22,12 @@ from gpuarr.formats.foreign.zip_member import ZipMember
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.formats.tree_names import Names
 from gpuarr.layout.grid import c_strides
-from gpuarr.packing.torch_files import TensorInFile, read_lazily
+from gpuarr.packing.torch_files import TensorInFile, TorchDtype, read_lazily
 from gpuarr.storage.source import ByteSource
 
 _START_BYTES = 512
+# The reader names classes of storage by the other dtypes.
+_DTYPES_WITHOUT_STORAGE = ("uint16", "uint32", "uint64", "float8")
 
 
 def is_torch(file: ByteSource) -> bool:
@@ -53,8 +55,10 @@ def open_torch(file: ByteSource, verify: bool, keep_tree: bool) -> StoredFile:
     names, stored = Names(), dict[Hashable, str]()
     raw_bytes, has_other_value = 0, False
 
-    def take(value: Any, where: tree.Path) -> tree.Leaf | None:
+    def take(value: Any, where: tree.Path) -> tree.Leaf | tree.Value | None:
         nonlocal raw_bytes
+        if isinstance(value, TorchDtype) and value.name.startswith(_DTYPES_WITHOUT_STORAGE):
+            return tree.Value("dtype", value.name, "torch", "dtype")
         with naming(lambda: tree.show(where)):
             parts = _take_apart(value)
         if parts is None:

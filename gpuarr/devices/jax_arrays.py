@@ -154,35 +154,47 @@ def _making(shape: Shape, dtype: np.dtype, index: int) -> Iterator[Any]:
         ) from error
 
 
-def allocate(shape: Shape, dtype: np.dtype, device: int) -> tuple[Any, Addressable]:
+def allocate(
+    shape: Shape, dtype: np.dtype, device: int, committed: bool = True
+) -> tuple[Any, Addressable]:
     """An array that nothing else has seen, so that filling it in place changes no value in use."""
     import jax
 
     # Looking for NaNs would leave a host copy of the zeros in the array, to be shown for ever.
     with _making(shape, dtype, device) as place, jax.debug_nans(False), jax.debug_infs(False):
         # Once it is ready, XLA is done with whatever the memory held before.
-        array = _zeros(shape, dtype, place).block_until_ready()
+        array = _zeros(shape, dtype, place, committed).block_until_ready()
     pointer = array.unsafe_buffer_pointer() if array.size else 0
     strides = c_strides(shape, dtype.itemsize)
     return array, DeviceArray(pointer, shape, strides, dtype, device, array, ())
 
 
-def _zeros(shape: Shape, dtype: np.dtype, place: Any) -> Any:
+def _zeros(shape: Shape, dtype: np.dtype, place: Any, committed: bool) -> Any:
     import jax
 
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), jax.default_device(place):
         if math.prod(shape) * dtype.itemsize >= _WORTH_COMPILING_BYTES:
             # Under a mesh, JAX computes on all its GPUs. Within jit, leaving it is a ValueError.
             with suppress(ValueError), getattr(jax, "set_mesh", nullcontext)(None):
-                return jax.lax.broadcast(jax.device_put(np.zeros((), dtype), place), shape)
-        return jax.device_put(np.zeros(shape, dtype), place)
+                return jax.lax.broadcast(_put(np.zeros((), dtype), place, committed), shape)
+        return _put(np.zeros(shape, dtype), place, committed)
 
 
-def from_numpy(array: np.ndarray, gpu: int | None = None) -> Any:
+def from_numpy(array: np.ndarray, gpu: int | None = None, committed: bool = True) -> Any:
     """On the host, the result may share the array's memory."""
     import jax
 
     if gpu is None:
-        return jax.device_put(array, jax.devices("cpu")[0], may_alias=True)
+        # Where JAX has only CPUs, "cpu" singles out none of them.
+        committed = committed and jax.default_backend() != "cpu"
+        return _put(array, jax.local_devices(backend="cpu")[0], committed, may_alias=True)
     with _making(array.shape, array.dtype, gpu) as place:
-        return jax.device_put(array, place).block_until_ready()
+        return _put(array, place, committed).block_until_ready()
+
+
+def _put(array: np.ndarray, place: Any, committed: bool, **options: Any) -> Any:
+    """JAX never moves an array that is committed to its device, so a mesh could not use it."""
+    import jax
+
+    with jax.default_device(place):
+        return jax.device_put(array, place if committed else None, **options)

@@ -77,6 +77,8 @@ class Placement:
                 return (values := np.empty(shape, dtype)), host.HostArray.of(values)
             values = host.allocate(shape, dtype, _JAX_ALIGNMENT if self.framework == "jax" else 0)
             return values, host.HostArray.of(values, zeroed=True)
+        if self.framework == "jax":
+            return jax_arrays.allocate(shape, dtype, self.gpu, committed=self.named)
         return _FRAMEWORKS.get(self.framework, cuda).allocate(shape, dtype, self.gpu)
 
     def allocate_next(self, shape: Shape, dtype: np.dtype) -> tuple[Any, Addressable]:
@@ -100,7 +102,9 @@ class Placement:
     def finish(self, values: Any) -> Any:
         if self.framework is None or self.gpu is not None:
             return values
-        return _FRAMEWORKS[self.framework].from_numpy(values)
+        if self.framework == "jax":
+            return jax_arrays.from_numpy(values, committed=self.named)
+        return torch_tensors.from_numpy(values)
 
 
 def _current_gpu(framework: str | None) -> int:

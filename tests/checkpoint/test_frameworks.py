@@ -165,8 +165,7 @@ def test_what_torch_cannot_get_back_is_refused(torch, path):
     refused = {
         r"state_dict\(\)": torch.nn.Linear(1, 1),
         "as_subclass": torch.ones(2).as_subclass(type("Special", (torch.Tensor,), {})),
-        "sparse": torch.eye(2).to_sparse(),
-        "type dtype": torch.float32,
+        "type layout": torch.strided,
     }
     for words, value in refused.items():
         with pytest.raises(TypeError, match=rf"state\['x'\].*{words}"):

@@ -1,6 +1,5 @@
 """Checkpoints of plain values and NumPy arrays."""
 
-import enum
 import json
 import re
 from collections import OrderedDict, defaultdict, namedtuple
@@ -12,6 +11,7 @@ import pytest
 import gpuarr
 from gpuarr import checkpoint
 from gpuarr.checkpoint import tree
+from gpuarr.formats import tree_spec
 from gpuarr.formats.manifest import TREE_NAME
 from tests.support.samples import assert_same, flip
 from tests.support.trees import Pair, assert_same_tree, blank, random_tree
@@ -103,7 +103,7 @@ def with_attribute():
         ({1, 2}, "type set"),
         (1j, "type complex"),
         (defaultdict(list), "dict(x)"),
-        (enum.IntEnum("Colour", "RED").RED, "type Colour"),
+        (type("Text", (str,), {})("a"), "type Text"),
         (np.random.default_rng(0), "bit_generator.state"),
         (np.array([None]), "never pickles"),
         (np.ma.masked_array([1]), "mask"),
@@ -131,6 +131,7 @@ def test_the_limits(path, monkeypatch):
         checkpoint.save([deep], path)
     monkeypatch.setattr(tree, "MAX_VALUES", 100)
     monkeypatch.setattr(tree, "MAX_BYTES", 500)
+    monkeypatch.setattr(tree_spec, "MAX_BYTES", 500)
     for state in ([0] * 100, b"x" * 400, "x" * 501):
         with pytest.raises(ValueError, match="in arrays"):
             checkpoint.save(state, path)
@@ -225,6 +226,9 @@ def test_damage_gives_the_right_tree_or_an_error(path):
         '{"float":"00"}',
         '{"scalar":"AAAAAAAAAAA=","dtype":"O"}',
         '{"set":[]}',
+        '{"kind":"code","module":"os","class":"system","value":"ls"}',
+        '{"kind":"path","module":"pathlib","class":"PosixPath","value":[]}',
+        '{"dict":[[{"array":"w","framework":"numpy"},1]]}',
         "[" * 100 + "]" * 100,
     ],
 )
@@ -276,7 +280,7 @@ def test_keep_bits_leaves_counters_alone(path):
 
 def test_a_description_cannot_name_code_to_run(path):
     node = {"namedtuple": [["command", "exit 1"]], "module": "os", "class": "system"}
-    for version in (1, 2):
+    for version in (1, tree_spec.VERSION + 1):
         forge(path, json.dumps({"version": version, "tree": node}))
         if version == 1:
             assert checkpoint.load(path) == ("exit 1",)

@@ -111,8 +111,8 @@ def test_tied_names_and_flags_survive(run, torch):
 
 
 def test_tensors_can_be_picked_from_among_other_values(run, torch):
-    torch.save({"w": torch.ones(2), "shape": torch.Size([2]), "dtype": torch.float32}, "a.pt")
-    assert run("convert a.pt b.h5").failed_with("shape")
+    torch.save({"w": torch.ones(2), "seen": {1, 2}, "dtype": torch.float32}, "a.pt")
+    assert run("convert a.pt b.h5").failed_with("seen")
     assert run("convert a.pt b.h5 --drop-attrs").status == 0
     assert list(gpuarr.open("b.h5")) == ["w"]
 
@@ -127,7 +127,11 @@ def test_a_state_dict_is_never_renamed(run, torch):
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "uint16", "float32", "FloatStorage"])
 def test_a_dtype_never_becomes_text(run, torch, dtype):
     torch.save({"w": torch.ones(2), "kind": getattr(torch, dtype)}, "a.pt")
-    assert run("convert a.pt b.h5").failed_with("state['kind'] is of type")
+    if dtype == "FloatStorage":
+        assert run("convert a.pt b.h5").failed_with("state['kind'] is of type")
+    else:
+        assert run("convert a.pt b.h5").status == 0
+        assert gpuarr.checkpoint.load("b.h5")["kind"] is getattr(torch, dtype)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
