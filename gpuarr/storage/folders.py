@@ -24,6 +24,7 @@ def replacing_folder(path: str, check_old: Callable[[], None]) -> Iterator[str]:
     target = os.path.realpath(path)  # a symbolic link stays one
     parent = os.path.dirname(target)
     temporary = os.path.join(parent, leftovers.owned_name(target))
+    _sweep(target)
     with interrupts.deferred():
         try:
             os.mkdir(temporary)
@@ -41,7 +42,6 @@ def replacing_folder(path: str, check_old: Callable[[], None]) -> Iterator[str]:
             sync_folder(parent)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)  # the old folder, or the unfinished one
-        _sweep(target)
 
 
 def files_in(folder: str) -> Iterator[str]:
@@ -92,7 +92,7 @@ def _exchange(one: str, other: str) -> bool:
 
 
 def _sweep(target: str) -> None:
-    """Remove what killed processes had written for this target."""
+    """Remove what killed processes had written for this target, which may fill the disk."""
     parent = os.path.dirname(target)
     with contextlib.suppress(OSError):
         for name in os.listdir(parent):
