@@ -13,6 +13,7 @@ from gpuarr.api.converting import FLAT_SUFFIXES, plan_output, plan_zarr
 from gpuarr.api.saving import Report
 from gpuarr.api.uploading import new_file
 from gpuarr.checkpoint.loading import tied_names
+from gpuarr.checkpoint.picking import pick_subtrees
 from gpuarr.cli import options
 from gpuarr.cli.text import say
 from gpuarr.engines.spec import Compression
@@ -44,7 +45,11 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("input", metavar="INPUT", help="its content decides its format")
     add("output", metavar="OUTPUT", help=".b2nd, .npy, .npz, .safetensors or .zarr; else HDF5")
-    add("--name", action="append", help="copy only this array; may be repeated")
+    add(
+        "--name",
+        action="append",
+        help="copy only this array, or this part of a checkpoint; may be repeated",
+    )
     add(
         "--drop-attrs",
         action="store_true",
@@ -166,6 +171,9 @@ def _local(store: Location) -> str:
 
 
 def _pick(whole: OpenFile, kind: str, names: list[str] | None, drop_attrs: bool) -> ConvertSource:
+    part = pick_subtrees(whole, names, kind, drop_attrs) if names else None
+    if part is not None:  # it has already lost what drop_attrs leaves out
+        return ConvertSource.of(part, kind, is_whole=True, drop_attrs=False)
     # An output that cannot hold another program's matrices gets their parts.
     holds_matrices = kind in ("h5", "zarr")
     if holds_matrices and not names and is_scipys(whole):
