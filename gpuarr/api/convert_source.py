@@ -9,8 +9,8 @@ from gpuarr.api.group_attrs import groups_of, joined_attrs
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.contents import Unreadable
+from gpuarr.formats.foreign.zarr import ZarrStore
 from gpuarr.formats.labels import Labels, coordinates
-from gpuarr.formats.zarr.reading import ZarrStore
 from gpuarr.kinds.foreign_sparse import beside_matrices
 from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, summarise
 from gpuarr.kinds.sparse import StoredSparse

@@ -18,10 +18,10 @@ from gpuarr.cli import options
 from gpuarr.cli.text import say
 from gpuarr.engines.spec import Compression
 from gpuarr.errors import GpuarrError, UnsupportedError
+from gpuarr.formats.foreign.zarr import open_zarr
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.formats.registry import format_for
 from gpuarr.formats.zarr import stores
-from gpuarr.formats.zarr.reading import open_zarr
 from gpuarr.kinds.foreign_sparse import is_scipys, with_sparse, with_sparse_groups
 from gpuarr.kinds.opening import OpenFile, omissions_of, open_stored, summarise
 from gpuarr.pipeline.call import Call, Settings

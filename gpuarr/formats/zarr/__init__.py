@@ -1,1 +1,1 @@
-"""Zarr stores, which `gpuarr convert` reads and writes through zarr-python."""
+"""Zarr stores, which `gpuarr convert` writes through zarr-python. `foreign.zarr` reads them."""

@@ -19,7 +19,7 @@ from gpuarr.layout.grid import Shape
 
 _MOST_NAME_BYTES = 255  # each part of a name is a folder
 _BAD_NAME = re.compile(r"\.*|__.*|.*[\0\\\ud800-\udfff].*", re.DOTALL)
-_AUTO_LEVEL = 1
+_AUTO_LEVEL = 2  # of Blosc, whose higher ones gain little for much more time
 
 
 @dataclass(frozen=True)
