@@ -15,7 +15,7 @@ from gpuarr.devices.placement import Placement
 from gpuarr.engines.spec import whole_number
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import Attrs, InMemoryArray, StoredArray
-from gpuarr.formats.labels import Dims
+from gpuarr.formats.labels import Dims, Labels
 from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, warn_of
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
@@ -41,20 +41,22 @@ class Owner(Protocol):
     def _open(self) -> OpenFile: ...
     def _find(self, array: "Array") -> AnyArray: ...
     def _assign(self, array: "Array", key: Any, value: Any) -> None: ...
+    def _attrs_of(self, array: "Array") -> dict[str, Any]: ...
+    def _relabel(self, array: "Array", **labels: Any) -> None: ...
 
 
 def _warning(change: Any) -> Any:
     def warn_and_change(attrs: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
         warn_user(
             "this changes only a copy of the attributes. To store some in gpuarr's own HDF5 file, "
-            'open it with mode="r+" and set file.attrs. To change a copy, take dict(attrs).'
+            'open it with mode="r+" and set them there. To change a copy, take dict(attrs).'
         )
         return change(attrs, *arguments, **keywords)
 
     return warn_and_change
 
 
-class _AttrsCopy(dict[str, Any]):
+class _AttrsCopy(Attrs):
     __setitem__, __delitem__ = _warning(dict.__setitem__), _warning(dict.__delitem__)
     __ior__, update, setdefault = map(_warning, (dict.__ior__, dict.update, dict.setdefault))
     pop, popitem, clear = map(_warning, (dict.pop, dict.popitem, dict.clear))
@@ -65,7 +67,9 @@ class _AttrsCopy(dict[str, Any]):
 
 def shown(attrs: Attrs) -> dict[str, Any]:
     warn_of(attrs.omissions)
-    return _AttrsCopy(attrs)
+    copy = _AttrsCopy(attrs)
+    copy.dtypes = attrs.dtypes  # for when they are given to another file
+    return copy
 
 
 class Array:
@@ -83,16 +87,21 @@ class Array:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """The array's own, such as its `units`."""
-        file = self._file._open()
-        if file.read_labels is None or self.name in file.added:
-            return shown(file.get(self.name).values.attrs())
-        return shown(labels_of(file, self.name).attrs)
+        """The array's own, such as its `units`. Under mode="r+", each commit stores them."""
+        return self._file._attrs_of(self)
+
+    @attrs.setter
+    def attrs(self, attrs: dict[str, Any]) -> None:
+        self._file._relabel(self, attrs=attrs)
 
     @property
     def dims(self) -> Dims | None:
         """A name, or None, for each axis. None if no axis has a name."""
-        return labels_of(self._file._open(), self.name).dims if self.shape else ()
+        return self._labels().dims if self.shape else ()
+
+    @dims.setter
+    def dims(self, dims: Any) -> None:
+        self._file._relabel(self, dims=dims)
 
     @property
     def ndim(self) -> int:
@@ -228,6 +237,10 @@ class Array:
         if device is None:
             return replace(self._file._placement, framework=framework)
         return Placement.parse(device, framework)
+
+    def _labels(self) -> Labels:
+        self._stored()  # which says so if it was deleted
+        return labels_of(self._file._open(), self.name)
 
     def _stored(self) -> StoredArray:
         return cast(StoredArray, self._file._find(self))

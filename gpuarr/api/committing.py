@@ -11,17 +11,20 @@ from typing import Any, NoReturn, Self
 
 from gpuarr import interrupts
 from gpuarr.errors import GpuarrError
+from gpuarr.formats.arrays import Attrs, as_attrs
 from gpuarr.formats.manifest import MAX_ATTRS_BYTES, check_attrs
 from gpuarr.formats.writing import Appender
 from gpuarr.kinds.sharded.removal import shards_to_remove
 from gpuarr.storage.locked_file import LockedFile
 
 
-class CheckedAttrs(dict[str, Any]):
+class CheckedAttrs(Attrs):
     """Attributes that refuse a bad value where it is set, long before the commit."""
 
     def __init__(self, attrs: Mapping[str, Any]) -> None:
-        super().__init__(check_attrs(attrs))
+        checked = check_attrs(attrs)
+        super().__init__(checked)
+        self.dtypes = self._dtypes = dict(checked.dtypes)
         self._most_bytes = len(json.dumps(self))  # so that few changes need to measure them all
 
     def update(self, *others: Any, **named: Any) -> None:
@@ -30,6 +33,10 @@ class CheckedAttrs(dict[str, Any]):
         if most_bytes > MAX_ATTRS_BYTES:
             most_bytes = len(json.dumps(check_attrs({**self, **more})))
         super().update(more)
+        for name in more:
+            self._dtypes.pop(name, None)
+        if others and isinstance(others[0], Attrs):
+            self._dtypes.update(others[0].dtypes)
         self._most_bytes = most_bytes
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -48,12 +55,12 @@ class CheckedAttrs(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def _storable(attrs: Any, saved: dict[str, Any]) -> dict[str, Any]:
+def storable(attrs: Any, saved: dict[str, Any]) -> Attrs:
     """Without the changes that are refused. Those attributes stay as they were saved."""
     if not isinstance(attrs, Mapping):
-        return saved
-    kept = CheckedAttrs({name: value for name, value in saved.items() if name in attrs})
-    for name, value in attrs.items():
+        return as_attrs(saved)
+    kept = CheckedAttrs(as_attrs(saved).without(saved.keys() - attrs.keys()))
+    for name, value in (attrs.typed() if isinstance(attrs, Attrs) else attrs).items():
         with contextlib.suppress(TypeError, ValueError):
             kept[name] = value
     return check_attrs(kept)
@@ -166,9 +173,12 @@ class Committer(ABC):
 
         self._change(step)
 
+    def _checked_attrs(self) -> dict[str, Any]:
+        return check_attrs(self.attrs)
+
     def _commit(self) -> None:
         self._check_usable()
-        self._commit_with(check_attrs(self.attrs))
+        self._commit_with(self._checked_attrs())
 
     def _close(self) -> None:
         if self._failure is not None:
@@ -178,10 +188,10 @@ class Committer(ABC):
                 self._check_usable()
         elif self._is_open:
             try:
-                attrs = check_attrs(self.attrs)
+                attrs = self._checked_attrs()
             except (TypeError, ValueError) as error:  # as when a list in them was changed in place
                 last = self._appender.manifest
-                self._close_with(_storable(self.attrs, last.attrs if last else {}))
+                self._close_with(storable(self.attrs, last.attrs if last else {}))
                 error.add_note(f"All other changes to {self.path} were committed.")
                 raise
             self._close_with(attrs)

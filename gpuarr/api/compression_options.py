@@ -1,13 +1,12 @@
 """How a call's arrays are compressed, where `keep_bits` and `abs_error` may differ by name."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from gpuarr.engines.spec import Compression
 from gpuarr.errors import some_of
-from gpuarr.formats.labels import Labels
+from gpuarr.formats.labels import Labels, marking_missing_values
 
 _ROUNDED_DTYPES = "float16, bfloat16, float32, float64 and complex values"
 
@@ -61,19 +60,11 @@ class CompressionOptions:
             if getattr(self.common, option) is not None and not any(is_used):
                 raise ValueError(
                     f"{option} rounds {_ROUNDED_DTYPES}, and there are none here: drop {option}=. "
-                    f"A coordinate is rounded only by name, as in {option}={{name: ...}}."
+                    "Coordinates are rounded only by name, and arrays with a _FillValue never."
                 )
-        for name, each in labels.items():
+        for name in marking_missing_values(labels):
             if planned[name].is_lossy:
-                _check_has_no_mark(name, each.attrs)
-
-
-def _check_has_no_mark(name: str, attrs: Mapping[str, Any]) -> None:
-    """Rounding could turn the mark for a missing value into a value, or a value into the mark."""
-    for key in ("_FillValue", "missing_value"):
-        marks = attrs[key] if isinstance(attrs.get(key), list) else [attrs.get(key)]
-        if any(isinstance(mark, int | float) and abs(mark) < math.inf for mark in marks):
-            raise ValueError(
-                f"{name!r} marks missing values with {key}={attrs[key]}, which rounding would not "
-                "keep apart: make them NaN, or round only other arrays, by name"
-            )
+                raise ValueError(
+                    f"{name!r} has a _FillValue or missing_value, which rounding would mix up with "
+                    "other values: make those NaN, or leave it unrounded"
+                )

@@ -1,8 +1,8 @@
 """A file that is open to be changed in place."""
 
 import contextlib
+import dataclasses
 import errno
-import json
 import math
 import os
 import weakref
@@ -17,8 +17,9 @@ from gpuarr.api import planning
 from gpuarr.api.arrays import Array
 from gpuarr.api.committing import CheckedAttrs, Committer
 from gpuarr.api.compression_options import CompressionOptions
+from gpuarr.api.edited_labels import EditedLabels
 from gpuarr.api.file import File
-from gpuarr.api.kept_attrs import attrs_to_save
+from gpuarr.api.kept_attrs import attrs_to_save, bring_labels
 from gpuarr.changing import broadcasting, casting, records
 from gpuarr.changing.edits import Draft, Edits
 from gpuarr.devices import intake, sparse_matrices, torch_tensors
@@ -28,10 +29,12 @@ from gpuarr.devices.placement import Placement
 from gpuarr.engines.spec import Compression, whole_number
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.contents import DenseFile, StoredFile
-from gpuarr.formats.manifest import Manifest, check_array_names, check_attrs
+from gpuarr.formats.labels import Labels
+from gpuarr.formats.manifest import Manifest, check_array_names, check_attrs, same_attrs
 from gpuarr.formats.registry import format_for, format_of
 from gpuarr.kinds.opening import AnyArray, OpenFile, assemble
 from gpuarr.layout.dtypes import check_storable
+from gpuarr.layout.grid import Shape
 from gpuarr.layout.indexing import Fields, Index, parse_index, split_fields
 from gpuarr.layout.selection import everything
 from gpuarr.pipeline.call import Call, Settings
@@ -68,6 +71,9 @@ class EditedFile(Committer, File):
             self._drafts: dict[str, Draft] = {}
             self._handles: weakref.WeakKeyDictionary[Array, AnyArray] = weakref.WeakKeyDictionary()
             self._stored = StoredFile(path, "hdf5", self._arrays, False)
+            self._labels = EditedLabels(self._edits)
+            self._stored.read_labels = partial(_read_labels, weakref.ref(self))
+            self._stored.xarray = editor.next_xarray
             self._adopt(manifest)
             self._is_open = True
             cleanup.pop_all()
@@ -93,6 +99,7 @@ class EditedFile(Committer, File):
         level: int | None = None,
         keep_bits: int | None = None,
         abs_error: float | None = None,
+        dims: Any = None,
     ) -> Array:
         """Add an array of zeros. The options are as for `save`."""
         shape = tuple(whole_number(n, "shape") for n in (shape if np.ndim(shape) else [shape]))
@@ -105,6 +112,7 @@ class EditedFile(Committer, File):
         check_storable(dtype)
         contents = planning.Contents()  # only for its plan, so the values are never read
         contents.add_memory(name, LazyArray(shape, dtype, lambda box, out: None, None, False))
+        contents.name_axes(dims)
         how = CompressionOptions.parse(codec, level, keep_bits, abs_error)
         self._call(self._create, contents, how, chunks)
         return self[name]
@@ -143,12 +151,34 @@ class EditedFile(Committer, File):
     def _assign(self, array: Array, key: Any, value: Any) -> None:
         self._call(self._write, array, key, value)
 
+    def _attrs_of(self, array: Array) -> dict[str, Any]:
+        with _while_open(weakref.ref(self)):
+            self._find(array)
+            return self._labels.attrs(array.name)
+
+    def _relabel(self, array: Array, **labels: Any) -> None:
+        def step() -> None:
+            self._find(array)
+            if "attrs" in labels:
+                self._labels.set_attrs(array.name, labels["attrs"])
+            else:
+                self._labels.set_dims(array.name, labels["dims"], self._shape_of)
+
+        self._call(step)
+
+    def _shape_of(self, name: str) -> Shape:
+        return self._open().get(name).shape
+
     def _create(self, contents: planning.Contents, how: CompressionOptions, chunks: Any) -> None:
         (name,) = contents.names
         self._check_name(name)
         if name in self:
             raise ValueError(
                 f"{self.path} has {name!r} already: delete that first, or assign to it"
+            )
+        if name in contents.labels:
+            self._labels.check_dims(
+                name, contents.labels[name], contents.shape_of(name), self._shape_of
             )
         self._change(self._add, contents.plan(self._format, how, chunks, False, {}), None)
 
@@ -158,8 +188,9 @@ class EditedFile(Committer, File):
             raise TypeError(f'{name!r} is a mapping: assign its arrays to names like "{name}/part"')
         if name in self and isinstance(value, Array) and value._stored() is self._arrays[name]:
             return
-        attrs, contents = self._attrs_brought(name, value), planning.Contents()
+        contents = planning.Contents()
         contents.add(name, value)
+        attrs = self._attrs_brought(name, value, contents)
         more = contents.plan(self._format, Compression(), None, False, {})
         with self._edits.looking() as editor:
             theirs = editor.lost_by_replacing(name, more) if name in self else None
@@ -169,6 +200,14 @@ class EditedFile(Committer, File):
                 "added. Store the new array under another name, or remove that with h5py first."
             )
 
+        if name in self and name not in more.labels:
+            kept = self._labels.get(name)
+            if len(contents.shape_of(name)) != len(self._shape_of(name)):
+                kept = kept._replace(dims=None)
+            if more.arrays[0].dtype != self._drafts[self._edits.editor.parts(name)[0]].dtype:
+                kept = kept._replace(xarray={})
+            more = dataclasses.replace(more, labels={name: kept})
+
         def replace() -> None:
             if name in self:
                 self._remove(name, keep_group=bool(more.ragged or more.sparse))
@@ -177,9 +216,10 @@ class EditedFile(Committer, File):
 
         self._change(replace)
 
-    def _attrs_brought(self, name: str, value: Any) -> dict[str, Any]:
-        """Those of an array on disk, under names such as "x/units", as `save` keeps them."""
+    def _attrs_brought(self, name: str, value: Any, contents: planning.Contents) -> dict[str, Any]:
+        """Those of the file of an array on disk, as `save` keeps them. Its own go to `contents`."""
         try:
+            bring_labels(contents, {name: value}, None, False)
             attrs = {} if intake.is_in_memory(value) else attrs_to_save({name: value}, None)
             if attrs:
                 check_attrs(self._attrs | attrs)
@@ -228,17 +268,24 @@ class EditedFile(Committer, File):
             if math.prod(index.shape):
                 self._change(records.assign_fields, self._edits, draft, index, values, call)
 
+    def _checked_attrs(self) -> dict[str, Any]:
+        self._labels.check()
+        return super()._checked_attrs()
+
     def _commit_with(self, attrs: dict[str, Any]) -> None:
+        self._labels.settle()
         if self._edits.changed or self._locked.is_new or not self._are_saved(attrs):
             with Call(self._settings) as call:
                 self._publish(partial(self._edits.commit, attrs, call))
 
     def _has_changes(self) -> bool:
-        return self._edits.changed or not self._are_saved(self._attrs)
+        return (
+            self._edits.changed or self._labels.have_changed() or not self._are_saved(self._attrs)
+        )
 
     def _are_saved(self, attrs: dict[str, Any]) -> bool:
         saved = self._appender.manifest.attrs if self._appender.manifest else {}
-        return json.dumps(attrs, default=repr) == json.dumps(saved)
+        return same_attrs(attrs, saved)
 
     def _drop_changes(self) -> None:
         self._stored = None
@@ -259,6 +306,7 @@ class EditedFile(Committer, File):
         with Call(self._settings) as call:
             self._edits.add(more, sources, call)
         self._adopt(more)
+        self._labels.add(more.labels)
 
     def _adopt(self, more: Manifest) -> None:
         # Weak, so that a file that is dropped lets go of its lock at once.
@@ -271,6 +319,7 @@ class EditedFile(Committer, File):
     def _remove(self, name: str, keep_group: bool = False) -> None:
         parts = self._edits.editor.parts(name)
         self._edits.remove(name, keep_group)
+        self._labels.remove(name)
         del self._arrays[name]
         for part in parts:
             self._drafts.pop(part).is_gone = True
@@ -284,6 +333,13 @@ def _while_open(reference: "weakref.ref[EditedFile]") -> Iterator[None]:
     with file._lock:
         file._check_usable()
         yield
+
+
+def _read_labels(reference: "weakref.ref[EditedFile]", name: str) -> Labels:
+    with _while_open(reference):
+        file = reference()
+        assert file is not None
+        return file._labels.get(name)
 
 
 def _as_memory(value: Any, target: Draft, call: Call) -> Memory:

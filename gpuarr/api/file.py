@@ -113,10 +113,22 @@ class File(Mapping[str, "Array"]):
         return self._open().get(array.name)
 
     def _assign(self, array: Array, key: Any, value: Any) -> None:
+        raise self._read_only()
+
+    def _attrs_of(self, array: Array) -> dict[str, Any]:
+        stored = self._open()
+        if stored.read_labels is None or array.name in stored.added:
+            return shown(stored.get(array.name).values.attrs())
+        return shown(array._labels().attrs)
+
+    def _relabel(self, array: Array, **labels: Any) -> None:
+        raise self._read_only()
+
+    def _read_only(self) -> TypeError:
         stored, way_out = self._open(), "open it"
         if stored.uuid is None or stored.format != "hdf5" or stored.sharded:
             way_out = "copy it to an .h5 file with `gpuarr convert`, and open that"
-        raise TypeError(f'{self.path} is open for reading: {way_out} with mode="r+" to change it')
+        return TypeError(f'{self.path} is open for reading: {way_out} with mode="r+" to change it')
 
     def _summary(self, name: str) -> str:
         try:

@@ -139,6 +139,7 @@ def verify(
         total = sum(map(_bytes_read, arrays))
         with Call(settings, progress, total, "verifying") as call:
             findings += find_damage(arrays, total, call)
+        findings += file.find_damage()
     if findings:
         advice = "" if file.uuid is None else IF_REWRITTEN
         raise CorruptFileError(

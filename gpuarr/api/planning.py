@@ -17,7 +17,7 @@ from gpuarr.devices.host import HostArray
 from gpuarr.devices.memory import LazyArray, Memory, as_one_row, nbytes_of, rows_of
 from gpuarr.engines.spec import ArraySpec, Compression, new_salt, plan_array
 from gpuarr.formats.arrays import StoredArray, fetching_ahead
-from gpuarr.formats.labels import Labels, coordinates
+from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
 from gpuarr.formats.manifest import TREE_NAME, Manifest, check_attrs, check_dims, ragged_parts
 from gpuarr.formats.registry import Format
 from gpuarr.formats.sparse_spec import SparseSpec, sparse_parts
@@ -122,7 +122,13 @@ class Contents:
         """With the user's `dims=`, which overrides those that the arrays brought."""
         if dims is not None:
             shapes = {name: self.shape_of(name) for name in self.names}
+            # The axis of a text's characters is not the user's to name.
+            inner = {name: self.labels[name] for name in self.text}
+            for name, labels in inner.items():
+                self.labels[name] = labels._replace(dims=labels.dims and labels.dims[:-1])
             self.labels = with_dims(self.labels, shapes, dims)
+            for name in inner:
+                self.label(name, *self.labels[name])
 
     def plan(
         self,
@@ -135,7 +141,8 @@ class Contents:
         options = CompressionOptions(how) if isinstance(how, Compression) else how
         options.check_names(self.names)
         check_chunk_names(self.names, chunks)
-        wholes, exact = self.ragged.keys() | self.sparse.keys(), self._coordinates(attrs)
+        wholes, axes = self.ragged.keys() | self.sparse.keys(), self._coordinates(attrs)
+        exact = axes | marking_missing_values(self.labels)
         given = chunks if isinstance(chunks, Mapping) else {}
         given = {ragged_parts(n)[0] if n in self.ragged else n: c for n, c in given.items()}
         given |= {part: given.get(n) for n in self.sparse for part in sparse_parts(n)[:2]}
@@ -148,7 +155,7 @@ class Contents:
             whole = name.rpartition("/")[0]
             if whole not in wholes:
                 whole = name
-                if not isinstance(chunks, Mapping) and name != TREE_NAME and name not in exact:
+                if not isinstance(chunks, Mapping) and name != TREE_NAME and name not in axes:
                     wanted = chunks
             if name in self.text and isinstance(wanted, tuple | list):
                 wanted = (*wanted, None) if len(shape) > 1 else None

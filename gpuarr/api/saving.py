@@ -13,7 +13,7 @@ from gpuarr.api.arrays import Array, SparseArray
 from gpuarr.api.background import save_later
 from gpuarr.api.compression_options import CompressionOptions
 from gpuarr.api.file import File
-from gpuarr.api.kept_attrs import attrs_to_save
+from gpuarr.api.kept_attrs import attrs_to_save, bring_labels
 from gpuarr.api.planning import Contents
 from gpuarr.api.uploading import new_file
 from gpuarr.devices import intake
@@ -193,25 +193,29 @@ def save(
         labelled = XarrayContents(x, job.format, job.path, job.wait)
         labelled.name_axes(dims)
         return job.run(labelled, chunks, labelled.is_lone, labelled.file_attrs(attrs))
-    contents = Contents()
-    if lone := not intake.is_mapping(x):
+    contents, lone = Contents(), not intake.is_mapping(x)
+    arrays = {LONE_NAME: x}
+    if lone:
         contents.add(LONE_NAME, x)
     elif job.format.holds_mappings:
-        _add_all(contents, x)
+        arrays = _add_all(contents, x)
     if not job.format.holds_mappings and (contents.ragged or contents.sparse or not lone):
         raise ValueError(
             f"{job.path}: a .b2nd file holds one array. Save a mapping, ragged rows or a sparse "
             "matrix as .h5."
         )
+    used = bring_labels(contents, arrays, attrs, lone)
     contents.name_axes(dims)
-    return job.run(contents, chunks, lone, attrs_to_save(x, attrs))
+    return job.run(contents, chunks, lone, attrs_to_save(x, attrs, used))
 
 
-def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> None:
+def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns them, by the names that they got."""
     values = dict(arrays.items())
     if isinstance(arrays, File):
         matrices = {name for name, value in values.items() if isinstance(value, SparseArray)}
         values = beside_matrices(values, matrices)
+        contents.xarray = dict(arrays._open().xarray)
     for name, value in values.items():
         if intake.is_mapping(value):
             raise TypeError(
@@ -223,3 +227,4 @@ def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> None:
     for name, value in values.items():
         with naming(name.__repr__):
             contents.add(name, value)
+    return values

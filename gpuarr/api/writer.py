@@ -1,7 +1,6 @@
 """`gpuarr.Writer`."""
 
 import contextlib
-import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +13,8 @@ from gpuarr.changing.rows import Batch, take_batch
 from gpuarr.changing.table import Table
 from gpuarr.devices import intake
 from gpuarr.errors import UnsupportedError
-from gpuarr.formats.manifest import LONE_NAME, check_array_names, check_attrs
+from gpuarr.formats.arrays import as_attrs
+from gpuarr.formats.manifest import LONE_NAME, check_array_names, check_attrs, same_attrs
 from gpuarr.formats.registry import format_for, format_of
 from gpuarr.pipeline.call import Settings
 from gpuarr.pipeline.engine_choice import check_available, check_codec
@@ -52,6 +52,7 @@ class Writer(Committer):
         level: int | None = None,
         chunks: Any = None,
         attrs: Mapping[str, Any] | None = None,
+        dims: Any = None,
         keep_bits: int | Mapping[str, int | None] | None = None,
         abs_error: float | Mapping[str, float | None] | None = None,
         engine: str = "auto",
@@ -84,9 +85,11 @@ class Writer(Committer):
                     f"cannot append to {self.path}, which holds a sparse matrix. Replace its "
                     'arrays with gpuarr.open(path, mode="r+"), or keep the matrix in another file.'
                 )
-            self._options = WriterOptions(self.path, self._format, compression, chunks)
+            self._options = WriterOptions(self.path, self._format, compression, chunks, dims)
             self._options.check_matches(table, settings)
-            self.attrs: dict[str, Any] = CheckedAttrs(table.manifest.attrs | new_attrs)
+            self.attrs: dict[str, Any] = CheckedAttrs(
+                as_attrs(table.manifest.attrs).typed() | new_attrs.typed()
+            )
             self._length = max(table.lengths.values(), default=0)
             self._table, self._is_open = table, True
             cleanup.pop_all()
@@ -117,14 +120,18 @@ class Writer(Committer):
         batches = self._take(table, rows)
         if batches is None:
             return
-        specs = None if table.row_types else self._options.plan(batches, {}, set())
+        specs, labels = None, {}
+        if not table.row_types:
+            values = rows if isinstance(rows, Mapping) else {LONE_NAME: rows}
+            labels = self._options.labels(batches, values)
+            specs = self._options.plan(batches, labels, self.attrs)
 
         def take() -> None:
             if specs is not None:
                 kinds = {name: batch.row_type.kind for name, batch in batches.items()}
                 ragged = {name: kind for name, kind in kinds.items() if kind != "dense"}
                 lone = not isinstance(rows, Mapping) or not self._format.holds_mappings
-                table.add(specs, ragged, lone and not table.manifest.arrays)
+                table.add(specs, ragged, lone and not table.manifest.arrays, labels)
             elif self._names is None:
                 table.start(list(batches))
             table.append(batches)
@@ -140,8 +147,9 @@ class Writer(Committer):
                 f"{self.path}: a .b2nd file needs an array. Append a batch first, if only "
                 "one of no rows."
             )
-        same_attrs = json.dumps(attrs) == json.dumps(table.manifest.attrs)
-        if same_attrs and not (table.has_uncommitted_rows or self._locked.is_new):
+        if same_attrs(attrs, table.manifest.attrs) and not (
+            table.has_uncommitted_rows or self._locked.is_new
+        ):
             return
         self._publish(lambda: table.commit(attrs))
 

@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from gpuarr.api.arrays import Array
 from gpuarr.api.compression_options import CompressionOptions
+from gpuarr.api.dims import dims_by_name, with_dims
+from gpuarr.api.kept_attrs import checked_labels, labels_brought
 from gpuarr.api.planning import check_chunk_names
 from gpuarr.changing.rows import Batch, RowType
 from gpuarr.changing.table import Table
 from gpuarr.engines.spec import ArraySpec, Compression, plan_array
-from gpuarr.formats.labels import Labels, coordinates
-from gpuarr.formats.manifest import LONE_NAME, ragged_parts
+from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
+from gpuarr.formats.manifest import LONE_NAME, Manifest, ragged_parts
 from gpuarr.formats.registry import Format
+from gpuarr.layout.grid import Shape
 from gpuarr.pipeline.call import Settings
 from gpuarr.pipeline.engine_choice import check_codec
 from gpuarr.scheduler import MEMORY_BUDGET
@@ -27,11 +31,20 @@ class WriterOptions:
     format: Format
     compression: CompressionOptions
     chunks: Any
+    dims: Any
+
+    def labels(self, batches: dict[str, Batch], values: Mapping[str, Any]) -> dict[str, Labels]:
+        """Of new arrays: those that the first batch brings, with `dims` over them."""
+        shapes, labels = _shapes(batches), {}
+        for name, value in values.items():
+            if isinstance(value, Array):
+                labels[name] = checked_labels(name, labels_brought(name, value))
+        return with_dims(labels, shapes, {} if self.dims is None else self.dims)
 
     def plan(
-        self, batches: dict[str, Batch], labels: Mapping[str, Labels], exact: set[str]
+        self, batches: dict[str, Batch], labels: Mapping[str, Labels], attrs: Mapping[str, Any]
     ) -> tuple[ArraySpec, ...]:
-        """The empty dense arrays that will hold these. The `exact` ones are coordinates."""
+        """The empty dense arrays that will hold these."""
         kinds = [batch.row_type.kind for batch in batches.values()]
         if not self.format.holds_mappings and (list(batches), kinds) != ([LONE_NAME], ["dense"]):
             raise ValueError(
@@ -40,12 +53,13 @@ class WriterOptions:
             )
         self.compression.check_names(batches)
         check_chunk_names(list(batches), self.chunks)
-        planned = {}
+        planned, axes = {}, coordinates(labels, _shapes(batches), attrs)
+        exact = axes | marking_missing_values(labels)
         # Each array holds a chunk's rows in memory, so a wide table gets smaller chunks.
         specs, room = [], max(_LEAST_CHUNK_BYTES, MEMORY_BUDGET // len(batches))
         for name, batch in batches.items():
             how = self.compression.of(name, name in exact)
-            spec = self._plan_rows(name, batch.row_type, how, room, name in exact)
+            spec = self._plan_rows(name, batch.row_type, how, room, name in axes)
             planned[name] = spec.compression
             specs.append(replace(spec, shape=(0, *spec.shape[1:])))
             if batch.lengths is not None:
@@ -70,9 +84,11 @@ class WriterOptions:
     def check_matches(self, table: Table, settings: Settings) -> None:
         """An option left at its default follows the file; one that was set must not be ignored."""
         manifest = table.manifest
-        exact = coordinates(manifest.labels, manifest.shapes, manifest.attrs)
+        axes = coordinates(manifest.labels, manifest.shapes, manifest.attrs)
+        exact = axes | marking_missing_values(manifest.labels)
         if table.row_types:
             self.compression.check_names(table.row_types)
+            self._check_dims(manifest)
         for name, rows in table.row_types.items():
             stored, given = table.stored_spec(name), self.compression.of(name, name in exact)
             has = stored.compression
@@ -82,9 +98,9 @@ class WriterOptions:
                 keep_bits=has.keep_bits if given.keep_bits is None else given.keep_bits,
                 abs_error=has.abs_error if given.abs_error is None else given.abs_error,
             )
-            planned = self._plan_rows(name, rows, wanted, None, name in exact)
+            planned = self._plan_rows(name, rows, wanted, None, name in axes)
             chunks = self.chunks.get(name) if isinstance(self.chunks, Mapping) else self.chunks
-            takes_any = rows.kind == "dense" and name not in exact
+            takes_any = rows.kind == "dense" and name not in axes
             sets_chunks = chunks is not None and (takes_any or chunks is not self.chunks)
             if planned.compression != has or (sets_chunks and planned.chunks != stored.chunks):
                 raise ValueError(
@@ -93,3 +109,21 @@ class WriterOptions:
                     f"chunks={stored.chunks}, which appending cannot change: leave those "
                     "options out"
                 )
+
+    def _check_dims(self, manifest: Manifest) -> None:
+        given = {} if self.dims is None else dims_by_name(self.dims, manifest.shapes)
+        for name, dims in given.items():
+            has = manifest.labels[name].dims if name in manifest.labels else None
+            if dims != has:
+                raise ValueError(
+                    f"{name!r} in {self.path} has dims={has}, which appending cannot change: leave "
+                    'dims= out, or set them in a file that is open with mode="r+"'
+                )
+
+
+def _shapes(batches: Mapping[str, Batch]) -> dict[str, Shape]:
+    shapes = {}
+    for name, batch in batches.items():
+        is_dense = batch.row_type.kind == "dense"
+        shapes[name] = (batch.count, *batch.row_type.inner) if is_dense else (batch.count,)
+    return shapes

@@ -14,6 +14,7 @@ from gpuarr.changing.edges import Edge, EdgeSink
 from gpuarr.changing.rows import Batch, RowType
 from gpuarr.devices.host import HostArray
 from gpuarr.engines.spec import ArraySpec
+from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import Manifest, ragged_parts
 from gpuarr.formats.writing import Appender
 from gpuarr.pipeline.call import Call, Settings
@@ -37,10 +38,16 @@ class Table:
         """Of a dense array, or of a ragged one's values."""
         return self._specs[ragged_parts(name)[0] if name in self.manifest.ragged else name]
 
-    def add(self, specs: tuple[ArraySpec, ...], ragged: dict[str, str], lone: bool) -> None:
+    def add(
+        self,
+        specs: tuple[ArraySpec, ...],
+        ragged: dict[str, str],
+        lone: bool,
+        labels: Mapping[str, Labels],
+    ) -> None:
         """Give a file with no rows its arrays, all empty."""
-        arrays = self.manifest.arrays + specs
-        self._adopt(replace(self.manifest, arrays=arrays, lone=lone, ragged=ragged))
+        arrays, labels = self.manifest.arrays + specs, {**self.manifest.labels, **labels}
+        self._adopt(replace(self.manifest, arrays=arrays, lone=lone, ragged=ragged, labels=labels))
         self.start(list(self.row_types))
         with Call(self._settings) as call:
             zero, offsets = HostArray.of(np.zeros(1, "<i8")), (ragged_parts(n)[1] for n in ragged)

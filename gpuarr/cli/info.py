@@ -2,15 +2,15 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 from typing import Any
 
 from gpuarr.cli import options
 from gpuarr.cli.text import say, say_json, say_table
 from gpuarr.errors import GpuarrError
-from gpuarr.formats.arrays import Attrs
 from gpuarr.kinds.foreign_sparse import with_sparse_groups
-from gpuarr.kinds.opening import OpenFile, open_stored
+from gpuarr.kinds.opening import OpenFile, labels_of, open_stored
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
 from gpuarr.layout.sizes import format_bytes, format_ratio
@@ -68,7 +68,7 @@ def _describe_file(file: OpenFile) -> dict[str, Any]:
 def _describe_array(file: OpenFile, name: str) -> dict[str, Any]:
     try:
         array = file.get(name)
-        details = array.details()
+        details, labels = array.details(), labels_of(file, name)
     except GpuarrError as error:
         return {"name": name, "error": str(error)}
     values = array.values
@@ -81,11 +81,14 @@ def _describe_array(file: OpenFile, name: str) -> dict[str, Any]:
         else:
             dtype = array.row_kind
     stored_bytes = details.get("stored_bytes")
+    attrs = details.get("attrs", labels.attrs)  # another program's as they are stored
     return {
         **details,
-        "left_out": values.omissions + details.get("attrs", Attrs()).omissions,
+        "attrs": attrs,
+        "left_out": values.omissions + attrs.omissions,
         "name": name,
         "shape": shape,
+        "dims": labels.dims,
         "dtype": dtype,
         "ragged": array is not values,
         "chunks": values.chunks,
@@ -110,7 +113,7 @@ def _show(facts: dict[str, Any]) -> None:
         heading = ["array", "shape", "dtype", "chunks", "size", "stored", "ratio", "coding"]
         say_table([heading, *map(_row, facts["arrays"])])
     attrs = list(facts["attrs"].items())
-    for array in facts["arrays"]:  # only other programs' arrays have their own
+    for array in facts["arrays"]:
         attrs += [(f"{array['name']}/{n}", value) for n, value in array.get("attrs", {}).items()]
     if attrs:
         say()
@@ -123,7 +126,7 @@ def _row(array: dict[str, Any]) -> list[str]:
     stored, ratio = array["stored_bytes"], array["ratio"]
     return [
         array["name"],
-        _extents(array["shape"]) or "scalar",
+        _extents(array["shape"], array["dims"] or ()) or "scalar",
         array["dtype"],
         _extents(array["chunks"] or ()) or "-",
         format_bytes(array["raw_bytes"]),
@@ -133,8 +136,9 @@ def _row(array: dict[str, Any]) -> list[str]:
     ]
 
 
-def _extents(extents: Any) -> str:
-    return " x ".join("ragged" if extent is None else str(extent) for extent in extents)
+def _extents(extents: Any, dims: Any = ()) -> str:
+    lengths = ("ragged" if extent is None else str(extent) for extent in extents)
+    return " x ".join(f"{dim}={n}" if dim else n for n, dim in itertools.zip_longest(lengths, dims))
 
 
 def _coding(array: dict[str, Any]) -> str:

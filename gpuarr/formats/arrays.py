@@ -27,7 +27,7 @@ class Attrs(dict[str, Any]):
     """Attributes as plain Python values, with a sentence for each that could not be taken in."""
 
     omissions: tuple[str, ...] = ()
-    dtypes: Mapping[str, str] = {}  # of those that were NumPy's values; replaced, never changed
+    dtypes: Mapping[str, str] = {}  # of those that were NumPy's values
 
     def typed(self) -> dict[str, Any]:
         """With NumPy's scalars and arrays for the values that were such."""
@@ -38,7 +38,7 @@ class Attrs(dict[str, Any]):
 
     def without(self, names: Container[str]) -> "Attrs":
         rest = Attrs(item for item in self.items() if item[0] not in names)
-        rest.omissions, rest.dtypes = self.omissions, self.dtypes
+        rest.omissions, rest.dtypes = self.omissions, dict(self.dtypes)
         return rest
 
     def copy(self) -> "Attrs":
@@ -57,6 +57,10 @@ class Attrs(dict[str, Any]):
 
     def omit(self, path: str, name: str, why: object) -> None:
         self.omissions += (f"the attribute {name!r} in {path} is left out: {why}",)
+
+
+def as_attrs(attrs: dict[str, Any]) -> Attrs:
+    return attrs if isinstance(attrs, Attrs) else Attrs(attrs)
 
 
 def dtype_to_keep(value: Any) -> str | None:

@@ -111,6 +111,7 @@ class StoredFile(Generic[Array]):
     source: ByteSource | None = None  # once `kinds.opening` has it
     shard_stamps: tuple[Hashable, ...] = ()  # of the files that an index lists
     read_labels: Callable[[str], Labels] | None = None  # for `kinds.opening.labels_of`
+    find_damage: Callable[[], list[str]] = list  # in what only other programs read
     xarray: Mapping[str, Any] = field(default_factory=dict)  # as in the manifest
 
     @cached_property

@@ -1,15 +1,18 @@
 """An array's labels: the names of its axes, and its own attributes."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuarr.formats.arrays import Attrs
 from gpuarr.layout.grid import Shape
 
 Dims = tuple[str | None, ...]  # None for an axis that has no name
+Scales = Mapping[str, Sequence[tuple[str, int]]]  # each HDF5 dimension scale's arrays and axes
 
 # CF's attributes that list coordinates.
 _COORDINATE_LISTS = ("coordinates", "bounds", "climatology")
+_MISSING_VALUE_MARKS = ("_FillValue", "missing_value")
 
 
 class Labels(NamedTuple):
@@ -26,7 +29,9 @@ class Labels(NamedTuple):
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Labels":
-        dims = tuple(entry.get("dims", ()))
+        if not isinstance(entry, Mapping):
+            raise TypeError(f"{entry!r:.80} are not labels")
+        dims = tuple(entry["dims"]) if "dims" in entry else ()
         if not all(dim is None or isinstance(dim, str) for dim in dims):
             raise ValueError(f"{dims!r:.80} are not names of axes")
         return cls(dims or None, Attrs.from_json(entry), dict(entry.get("xarray", {})))
@@ -75,3 +80,13 @@ def coordinates(
                 nearest = (name for name in in_sight_of(owner, leaf.lstrip("/")) if name in shapes)
                 found.add(next(nearest, ""))
     return found - {""}
+
+
+def marking_missing_values(labels: Mapping[str, Labels]) -> set[str]:
+    """The arrays in which a number stands for a missing value. Rounding would mix the two up."""
+    found = set()
+    for name, each in labels.items():
+        for mark in (each.attrs[key] for key in _MISSING_VALUE_MARKS if key in each.attrs):
+            if not (isinstance(mark, float) and math.isnan(mark)):
+                found.add(name)
+    return found

@@ -14,8 +14,8 @@ from gpuarr import _native
 from gpuarr.engines.spec import ArraySpec, Compression, shared
 from gpuarr.errors import CorruptFileError, UnsupportedError
 from gpuarr.formats import limits
-from gpuarr.formats.arrays import Attrs, dtype_to_keep
-from gpuarr.formats.labels import Dims, Labels
+from gpuarr.formats.arrays import Attrs, as_attrs, dtype_to_keep
+from gpuarr.formats.labels import Dims, Labels, Scales
 from gpuarr.formats.sharded_spec import ShardedSpec
 from gpuarr.formats.sparse_spec import PARTS, SparseSpec, sparse_parts
 from gpuarr.layout import dtypes
@@ -46,14 +46,14 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 class Manifest:
     arrays: tuple[ArraySpec, ...]  # with each ragged array as its two `ragged_parts`
     lone: bool  # one array, rather than a mapping
-    attrs: dict[str, Any]
+    attrs: dict[str, Any]  # an `Attrs`, if any has a dtype
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
     edition: int = 0  # how many commits have edited it
     ragged: dict[str, str] = field(default_factory=dict)  # names, and their `ROW_KINDS`
     sharded: tuple[ShardedSpec, ...] = ()  # arrays whose data lies in other files
     sparse: dict[str, SparseSpec] = field(default_factory=dict)  # their parts are in `arrays`
     labels: Mapping[str, Labels] = field(default_factory=dict)  # of the arrays that have any
-    scales: tuple[str, ...] = ()  # the empty HDF5 datasets that stand for dimensions
+    scales: Scales = field(default_factory=dict)  # what the HDF5 file shows of their dims
     xarray: Mapping[str, Any] = field(default_factory=dict)  # as in `Labels`, for the whole file
 
     def encode(self, entries: str | None = None) -> bytes:
@@ -74,7 +74,7 @@ class Manifest:
             "uuid": self.uuid,
             "form": "array" if self.lone else "mapping",
             "arrays": [],
-            **attrs_to_json(self.attrs),
+            **as_attrs(self.attrs).to_json(),
         }
         labels = {name: each.to_json() for name, each in self.labels.items()}
         optional = {"labels": labels, "scales": self.scales, "xarray": self.xarray}
@@ -109,9 +109,11 @@ class Manifest:
             labels = {
                 name: Labels.from_json(e) for name, e in dict(document.get("labels", {})).items()
             }
-            more = labels, tuple(document.get("scales", ())), dict(document.get("xarray", {}))
+            listed = dict(document.get("scales", {})).items()
+            scales = {path: [(name, axis) for name, axis in users] for path, users in listed}
+            more = labels, scales, dict(document.get("xarray", {}))
             manifest = cls(arrays, lone, attrs, *identity, ragged, sharded, sparse, *more)
-            if labels:
+            if labels or scales:
                 manifest._check_labels()
             return manifest
 
@@ -119,8 +121,14 @@ class Manifest:
         shapes = self.shapes
         for name, labels in self.labels.items():
             check_dims(labels.dims, len(shapes[name]), name)
-        if not all(isinstance(name, str) and name not in shapes for name in self.scales):
-            raise ValueError("its dimension scales are impossible")
+        for users in self.scales.values():
+            if not all(axis in range(len(shapes[name])) for name, axis in users):
+                raise ValueError("its dimension scales are impossible")
+
+    @property
+    def bare_scales(self) -> set[str]:
+        """The datasets that only stand for a dimension."""
+        return self.scales.keys() - self.names if self.scales else set()
 
     @property
     def has_labels(self) -> bool:
@@ -135,7 +143,14 @@ class Manifest:
         """Of its arrays, as users know them."""
         specs: Iterable[ArraySpec | ShardedSpec] = (*self.arrays, *self.sharded)
         shapes = {spec.name: spec.shape for spec in specs}
-        return whole_shapes(shapes, self.ragged, self.sparse)
+        for name in self.ragged:
+            _, offsets = map(shapes.pop, ragged_parts(name))
+            shapes[name] = (max(0, offsets[0] - 1),)
+        for name, sparse in self.sparse.items():
+            for part in sparse_parts(name):
+                del shapes[part]
+            shapes[name] = sparse.shape
+        return shapes
 
     @property
     def names(self) -> set[str]:
@@ -179,23 +194,10 @@ def ragged_parts(name: str) -> tuple[str, str]:
     return f"{name}/values", f"{name}/offsets"
 
 
-def whole_shapes(
-    parts: Mapping[str, Shape], ragged: Iterable[str], sparse: Mapping[str, SparseSpec]
-) -> dict[str, Shape]:
-    """From those of the dense parts. A ragged array has one axis."""
-    shapes = dict(parts)
-    for name in ragged:
-        _, offsets = map(shapes.pop, ragged_parts(name))
-        shapes[name] = (max(0, offsets[0] - 1),)
-    for name, spec in sparse.items():
-        for part in sparse_parts(name):
-            del shapes[part]
-        shapes[name] = spec.shape
-    return shapes
-
-
-def attrs_to_json(attrs: dict[str, Any]) -> dict[str, Any]:
-    return attrs.to_json() if isinstance(attrs, Attrs) else {"attrs": attrs}
+def same_attrs(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Unlike ==, it tells 1 from 1.0, and takes NaN for itself."""
+    texts = {json.dumps(as_attrs(attrs).to_json(), default=repr) for attrs in (first, second)}
+    return len(texts) == 1
 
 
 def nest(entries: list[dict[str, Any]], manifest: Manifest) -> list[dict[str, Any]]:
@@ -340,13 +342,19 @@ def check_dims(dims: Any, rank: int, name: str) -> Dims | None:
         dims = (dims,)
     if isinstance(dims, Mapping | Set) or not isinstance(dims, Iterable):
         raise TypeError(f'the dims of {name!r} must be names, such as ("y", "x"), not {dims!r:.60}')
-    dims = tuple(dim if dim is None else str(_check_name(dim, "an axis's name")) for dim in dims)
+    dims = tuple(map(_check_dim, dims))
     if len(dims) != rank:
         raise ValueError(
             f"{name!r} has {rank} {'axis' if rank == 1 else 'axes'}, but its dims are {dims}: give "
             "a name, or None, for each"
         )
     return dims if any(dims) else None
+
+
+def _check_dim(dim: Any) -> str | None:
+    if dim is None or (isinstance(dim, str) and not dim):
+        return None
+    return str(_check_name(dim, "an axis's name"))
 
 
 def check_attrs(attrs: Any) -> Attrs:

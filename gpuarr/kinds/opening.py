@@ -60,6 +60,9 @@ def labels_of(file: OpenFile, name: str) -> Labels:
     array = file.get(name)
     if file.read_labels is not None and array.name not in file.added:
         labels = file.read_labels(array.name)
+        if labels.dims is None and file.format == "hdf5":  # another program may have named them
+            found = labels_from(array.name, len(array.shape), labels.attrs)
+            labels = found._replace(xarray=labels.xarray)
         return array.labels(labels) if isinstance(array, Text) else labels
     dims, attrs = array.values.dims() or None, array.values.attrs()
     if file.format == "hdf5":

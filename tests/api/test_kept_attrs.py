@@ -30,6 +30,10 @@ def attrs_after(x, **options):
     return gpuarr.open("copy.h5").attrs
 
 
+def arrays_own():
+    return {name: array.attrs for name, array in gpuarr.open("copy.h5").items()}
+
+
 @pytest.mark.parametrize("wait", [True, False])
 def test_a_file_saved_over_itself_keeps_them(wait):
     attrs = {"classes": ["cat", "dog"], "nothing": None, "x/units": "mm"}
@@ -73,35 +77,31 @@ def test_given_ones_are_added_or_replace_or_remove():
     assert attrs_after(gpuarr.open("a.h5"), attrs=given) == expected
 
 
-def test_those_of_datasets_and_groups_get_their_owners_names(theirs):
+def test_a_dataset_keeps_its_own_and_a_groups_get_its_name(theirs):
     own = {"units": "mm", "limits": [1, 2]}
     with gpuarr.open(theirs) as file:
-        assert attrs_after(file) == {
-            "title": "scan",
-            "x/units": "mm",
-            "x/limits": [1, 2],
-            "run/day": 3,
-            "run/y/a/b": 0.5,
-            "notes/by": "me",
-        }
-        assert attrs_after(file["x"]) == own | {"title": "scan"}
-        assert attrs_after(file["run/y"]) == {"a/b": 0.5, "run/day": 3, "title": "scan"}
+        assert attrs_after(file) == {"title": "scan", "run/day": 3, "notes/by": "me"}
+        assert arrays_own() == {"x": own, "run/y": {"a/b": 0.5}}
+        assert (attrs_after(file["x"]), arrays_own()) == ({"title": "scan"}, {"data": own})
+        assert attrs_after(file["run/y"]) == {"run/day": 3, "title": "scan"}
     with h5py.File(theirs) as file:
-        assert attrs_after(file["x"]) == own
-        assert attrs_after(file["run"]) == {"day": 3, "y/a/b": 0.5}
+        assert (attrs_after(file["x"]), arrays_own()) == ({}, {"data": own})
+        assert (attrs_after(file["run"]), arrays_own()) == ({"day": 3}, {"y": {"a/b": 0.5}})
 
 
 def test_one_that_h5py_added_to_an_array_of_ours():
     gpuarr.save({"x": X, "y": X}, "a.h5")
     with h5py.File("a.h5", "r+") as file:
         file["x"].attrs["units"] = "mm"
-    assert attrs_after(gpuarr.open("a.h5")) == {"x/units": "mm"}
+    assert attrs_after(gpuarr.open("a.h5")) == {}
+    assert arrays_own() == {"x": {"units": "mm"}, "y": {}}
 
 
 def test_zarr_and_blosc2():
     zarr, blosc2 = pytest.importorskip("zarr"), pytest.importorskip("blosc2")
-    array = zarr.create_array("a.zarr", data=X, attributes={"axes": [{"name": "z"}]})
-    assert attrs_after(array) == {"axes": [{"name": "z"}]}
+    array = zarr.create_array("a.zarr", data=X, attributes={"axes": [{}]}, dimension_names=["z"])
+    assert (attrs_after(array), arrays_own()) == ({}, {"data": {"axes": [{}]}})
+    assert gpuarr.open("copy.h5")["data"].dims == ("z",)
     gpuarr.save(X, "a.b2nd", attrs={"units": "mm"})
     assert attrs_after(blosc2.open("a.b2nd", mode="r")) == {"units": "mm"}
 
@@ -114,17 +114,27 @@ def test_netcdf_is_neither_scaled_twice_nor_left_unexplained():
         variable.setncatts({"scale_factor": 0.5, "units": "K"})
         variable[:] = X
     with gpuarr.open("a.nc") as file:
-        assert attrs_after({"v": file["v"]}) == {**file.attrs, "v/units": "K"}
+        assert attrs_after({"v": file["v"]}) == file.attrs
+    assert arrays_own() == {"v": {"units": "K"}}
     assert (gpuarr.load("copy.h5", "cpu")["v"] == X).all()
     with h5py.File("a.nc") as file:
-        assert attrs_after(file["v"]) == {"scale_factor": 0.5, "units": "K"}
+        assert attrs_after(file["v"]) == {}
+    assert arrays_own() == {"data": {"scale_factor": 0.5, "units": "K"}}
+    assert gpuarr.open("copy.h5")["data"].dims == ("t",)
     assert (gpuarr.load("copy.h5", "cpu") == 2 * X).all()
 
 
 def test_two_with_one_name_are_refused(theirs):
     with h5py.File(theirs, "r+") as file:
-        file["run"].attrs["y/a/b"] = 1
-        with pytest.raises(gpuarr.UnsupportedError, match="two attributes"):
-            attrs_after(file["run"])
+        file.attrs["run/day"] = 1
     with pytest.raises(gpuarr.UnsupportedError, match="two attributes"):
         attrs_after(gpuarr.open(theirs))
+
+
+def test_one_that_cannot_be_copied_can_be_left_out(theirs):
+    with h5py.File(theirs, "r+") as file:
+        file["x"].attrs["phase"] = 1j
+    with pytest.raises(gpuarr.UnsupportedError, match=r"'phase'.*'x/' \+ name: None"):
+        attrs_after(gpuarr.open(theirs))
+    assert "x/phase" not in attrs_after(gpuarr.open(theirs), attrs={"x/phase": None})
+    assert arrays_own()["x"] == {"units": "mm", "limits": [1, 2]}

@@ -50,7 +50,7 @@ class B2ndAppender:
         self._offsets.extend(offsets.tolist())
         self._header, self._header_bytes = frame.header, len(frame.header)
         self._end = self._committed_end = frame.frame_bytes
-        copies = mirror_layers(self.manifest.attrs)
+        copies = mirror_layers(self.manifest)
         for key, chunk in frame.trailer_layers.items():
             name = key.decode(errors="replace")
             content = reading.unpack_chunk(chunk, limits.room(frame.frame_bytes))

@@ -14,7 +14,7 @@ from gpuarr.engines.cpu import stock
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.errors import CorruptFileError
 from gpuarr.formats import frames, limits
-from gpuarr.formats.arrays import Attrs
+from gpuarr.formats.arrays import Attrs, as_attrs
 from gpuarr.formats.b2nd.writing import (
     CHANGING_HEADER_BYTES,
     OWNER_LAYER,
@@ -27,7 +27,6 @@ from gpuarr.formats.manifest import (
     MANIFEST_NAME,
     MAX_ATTRS_BYTES,
     Manifest,
-    attrs_to_json,
     damaged_metadata,
 )
 from gpuarr.formats.own_arrays import Blosc2Array, ChunkIndex
@@ -194,7 +193,7 @@ def _open_own(
 
 def _saved_attrs(path: str, frame: Frame, manifest: Manifest) -> Attrs:
     """The copies for stock readers have no checksum, so a change to one may as well be damage."""
-    attrs, copies = Attrs.from_json(attrs_to_json(manifest.attrs)), mirror_layers(manifest.attrs)
+    attrs, copies = as_attrs(manifest.attrs).copy(), mirror_layers(manifest)
     found = {
         key.decode(errors="replace") if isinstance(key, bytes) else repr(key): chunk
         for key, chunk in frame.trailer_layers.items()

@@ -66,12 +66,14 @@ def build_footer(manifest: Manifest, offsets: Any, other_layers: Mapping[str, by
     (spec,) = manifest.arrays
     manifest = replace(manifest, arrays=(replace(spec, checksum=_native.crc32c(index)),))
     layers = {MANIFEST_NAME: msgpack.packb(manifest.encode().decode())}
-    return index + frames.trailer({**layers, **mirror_layers(manifest.attrs), **other_layers})
+    return index + frames.trailer({**layers, **mirror_layers(manifest), **other_layers})
 
 
-def mirror_layers(attrs: dict[str, Any]) -> dict[str, bytes]:
-    """Copies for stock readers."""
-    layers = {}
+def mirror_layers(manifest: Manifest) -> dict[str, bytes]:
+    """Copies for stock readers, of the file's attributes and then of its array's."""
+    layers, attrs = {}, dict(manifest.attrs)
+    for labels in manifest.labels.values():
+        attrs |= labels.attrs.without(attrs)
     for name, value in list(attrs.items())[:_MAX_MIRRORED]:
         if len(name.encode()) <= _MAX_LAYER_NAME_BYTES:
             with contextlib.suppress(OverflowError, UnicodeError):  # beyond msgpack

@@ -19,7 +19,7 @@ from gpuarr.formats.foreign.hdf5.datasets import open_dataset
 from gpuarr.formats.foreign.hdf5.filters import list_chunks
 from gpuarr.formats.foreign.hdf5.links import Hdf5File, as_link
 from gpuarr.formats.foreign.hdf5.listing import Listing
-from gpuarr.formats.hdf5.reading import Arrays
+from gpuarr.formats.hdf5.reading import Arrays, own_datasets
 from gpuarr.formats.hdf5.snapshot import Snapshot, read_consistently
 from gpuarr.formats.manifest import RESERVED_PREFIX, Manifest, damaged_metadata
 from gpuarr.formats.own_arrays import CheckedArray
@@ -79,7 +79,9 @@ def _open_added(file: ByteSource, manifest: Manifest, verify: bool, snapshot: Sn
     status = file.status()
     try:
         source = Hdf5File(file, verify, snapshot)
-        listing = Listing(source, skip=manifest.names)
+        with source.guard("its structure"):
+            own = own_datasets(source.hdf5, manifest)
+        listing = Listing(source, skip=own)
         found = dict(listing.open_some(listing.found))
         places = {} if file.is_remote else _places(source, found)
     except GpuarrError:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,10 +11,10 @@ import numpy as np
 from h5py import h5a, h5d
 
 from gpuarr.engines.spec import ArraySpec
-from gpuarr.formats.arrays import StoredArray
+from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.frames import hdf5_framing
 from gpuarr.formats.hdf5 import journal, reading
-from gpuarr.formats.hdf5.attributes import manifest_text, with_edits, write_attrs, write_text
+from gpuarr.formats.hdf5.attributes import change_attrs, file_attrs, manifest_text, write_text
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.declaration import create_dataset
 from gpuarr.formats.hdf5.editions import mask_for
@@ -23,9 +22,10 @@ from gpuarr.formats.hdf5.last_chunks import hold_in_memory
 from gpuarr.formats.hdf5.manifest_text import ManifestText
 from gpuarr.formats.hdf5.provenance import is_as_created, own_manifest
 from gpuarr.formats.hdf5.snapshot import Snapshot
-from gpuarr.formats.hdf5.structures.attributes import stock_copy
+from gpuarr.formats.hdf5.stock_copies import file_copies
+from gpuarr.formats.hdf5.stock_labels import StockLabels
 from gpuarr.formats.hdf5.superblock import SIGNATURE, SUPERBLOCK_BYTES, declared_size
-from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, check_attrs
+from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, check_attrs, same_attrs
 from gpuarr.formats.writing import cannot_continue
 from gpuarr.storage.locked_file import LockedFile
 
@@ -49,6 +49,7 @@ class Hdf5Appender:
         self._edition, self._created = self._next.edition, self._next.names
         self._arrays = ManifestText()
         self._arrays.update(self._next)
+        self._labels = StockLabels(self._next)
         self._storage = journal.JournaledStorage(locked)
 
     def _recover(self) -> Manifest:
@@ -69,14 +70,10 @@ class Hdf5Appender:
                     why = f"has had {spec.name!r} rebuilt by another program"
                     raise refusal(why, command="gpuarr convert --no-verify")
             self._manifest_text = manifest_text(hdf5, path)
-            current = with_edits(hdf5, path, self._locked.file.size(), manifest.attrs)
+            current = file_attrs(hdf5, path, self._locked.file.size(), manifest)
         self.roll_back()
         # Another program's change to one stands, and so must not be taken for the saved value.
-        attrs: dict[str, object] = {}
-        for name in filter(current.__contains__, manifest.attrs):
-            with contextlib.suppress(TypeError, ValueError):
-                attrs |= check_attrs({name: current[name]})
-        return replace(manifest, attrs=attrs)
+        return replace(manifest, attrs=storable(current.without(current.keys() - manifest.attrs)))
 
     def last_rows(self, specs: Sequence[ArraySpec]) -> list[StoredArray]:
         assert self.manifest is not None
@@ -131,18 +128,13 @@ class Hdf5Appender:
 
     def describe(self, manifest: Manifest) -> None:
         self._arrays.update(manifest)
+        self._labels.take_in(manifest)
+        manifest = replace(manifest, scales=self._labels.update(self._hdf5, manifest.labels))
         self._manifest_text = self._arrays.encode(manifest)
         _write_manifest(self._hdf5, self._manifest_text)
         old = self.manifest.attrs if self.manifest else {}
-        changed = {
-            name: stock_copy(value)
-            for name, value in manifest.attrs.items()
-            if name not in old or json.dumps(old[name]) != json.dumps(value)
-        }
-        for name in [*changed, *(old.keys() - manifest.attrs.keys())]:
-            if h5a.exists(self._hdf5.id, name.encode()):
-                h5a.delete(self._hdf5.id, name.encode())
-        write_attrs(self._hdf5, changed)
+        if not same_attrs(old, manifest.attrs):
+            change_attrs(self._hdf5, file_copies(old), file_copies(manifest.attrs))
         self._next = manifest
 
     def commit(self, is_edit: bool = False) -> None:
@@ -162,6 +154,17 @@ class Hdf5Appender:
             self._storage.close()
         if not self._locked.is_new:
             journal.roll_back(self._locked)
+
+
+def storable(attrs: Attrs) -> Attrs:
+    """Without those of another program's that a manifest cannot hold."""
+    refused = set()
+    for name, value in attrs.items():
+        try:
+            check_attrs({name: value})
+        except (TypeError, ValueError):
+            refused.add(name)
+    return attrs.without(refused)
 
 
 def _write_manifest(hdf5: h5py.File, text: bytes) -> None:

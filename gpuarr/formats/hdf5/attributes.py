@@ -1,8 +1,9 @@
 """HDF5 attributes: the manifest, copies for stock readers, and what other programs wrote."""
 
 import itertools
+import json
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import h5py
@@ -11,55 +12,104 @@ from h5py import h5a, h5s, h5t
 
 from gpuarr.errors import GpuarrError, UnsupportedError
 from gpuarr.formats import limits
-from gpuarr.formats.arrays import Attrs, dtype_to_keep
-from gpuarr.formats.hdf5.structures.attributes import Value, stock_copy
+from gpuarr.formats.arrays import Attrs, as_attrs, dtype_to_keep
+from gpuarr.formats.hdf5.stock_copies import Copy, file_copies
+from gpuarr.formats.hdf5.structures.attributes import Value, encode
 from gpuarr.formats.manifest import MANIFEST_NAME, RESERVED_PREFIX, Manifest, damaged_metadata
 
 NameOf = Callable[[h5py.Reference], str | None]
 
 # h5py reports bad metadata through many exception types.
 COMPLAINTS = (OSError, LookupError, ValueError, RuntimeError, TypeError, OverflowError)
+_TYPE_MESSAGE = b"\3\0"  # and the version of the encoding
 
 
 def write_text(owner: Any, name: str, text: bytes) -> None:
     """As a fixed-length string: variable-length ones live in a heap that has no checksum."""
-    value, kind = np.array(text or b"\0"), h5t.C_S1.copy()
-    kind.set_size(value.itemsize)
-    kind.set_strpad(h5t.STR_NULLPAD)
-    kind.set_cset(h5t.CSET_UTF8)
-    h5a.create(owner, name.encode(), kind, h5s.create(h5s.SCALAR)).write(value, kind)
+    _write(owner, name, text)
 
 
-def write_attrs(owner: h5py.Group, values: Mapping[str, Value]) -> None:
-    for name, value in values.items():
-        if isinstance(value, bytes):
-            write_text(owner.id, name, value)
-        else:
-            owner.attrs[name] = value
+def _write(owner: Any, name: str, value: Value) -> None:
+    encoded, length, data = encode(value)
+    kind = decode_type(encoded)
+    space = h5s.create(h5s.SCALAR) if length is None else h5s.create_simple((length,))
+    attribute = h5a.create(owner, name.encode(), kind, space)
+    if data:
+        attribute.write(np.frombuffer(data, f"V{kind.get_size()}").reshape(space.shape), kind)
 
 
-def with_edits(hdf5: h5py.File, path: str, file_bytes: int, saved: dict[str, Any]) -> Attrs:
-    """The saved attributes, but for those that another program has since set or deleted."""
-    found = read_attrs(hdf5, path, file_bytes)
-    attrs = Attrs({name: found.get(name) for name in saved if name in hdf5.attrs} | found)
-    attrs.omissions = found.omissions
+def decode_type(encoded: bytes) -> h5t.TypeID:
+    return h5t.decode(_TYPE_MESSAGE + encoded)
+
+
+def change_attrs(owner: h5py.HLObject, old: Mapping[str, Value], new: Mapping[str, Value]) -> None:
+    """Those that stay the same are not touched."""
+    changed = [name for name in new if name not in old or encode(old[name]) != encode(new[name])]
+    for name in [*changed, *(old.keys() - new.keys())]:
+        if h5a.exists(owner.id, name.encode()):
+            h5a.delete(owner.id, name.encode())
+    for name in changed:
+        _write(owner.id, name, new[name])
+
+
+def with_edits(
+    owner: h5py.HLObject,
+    path: str,
+    file_bytes: int,
+    saved: Attrs,
+    copies: Mapping[str, Copy],
+    hidden: Container[str] = (),
+    name_of: NameOf | None = None,
+) -> Attrs:
+    """The saved attributes, but for those whose copy another program has set or deleted."""
+    found = read_attrs(owner, path, file_bytes, name_of, hidden)
+    attrs, dtypes = Attrs(), dict(found.dtypes)
     for name, value in saved.items():
-        copy: Any = stock_copy(value)
-        if isinstance(copy, bytes):
-            copy = copy.rstrip(b"\0").decode()
-        if name in attrs and (name not in found or repr(found[name]) == repr(copy)):
-            attrs[name] = value
+        has_copy = name in copies and name not in hidden
+        if has_copy and name not in owner.attrs:
+            continue
+        if has_copy and name in found and not _is_copy(found[name], copies[name], value):
+            attrs[name] = found[name]
+        else:
+            attrs[name], dtypes[name] = value, saved.dtypes.get(name, "")
+    attrs.update(found.without(saved))
+    attrs.omissions, attrs.dtypes = found.omissions, {n: d for n, d in dtypes.items() if d}
     return attrs
 
 
+def file_attrs(hdf5: h5py.File, path: str, file_bytes: int, manifest: Manifest) -> Attrs:
+    saved = as_attrs(manifest.attrs)
+    return with_edits(hdf5, path, file_bytes, saved, file_copies(saved))
+
+
+def _is_copy(found: Any, copy: Copy, value: Any) -> bool:
+    shown = plain(copy.rstrip(b"\0") if isinstance(copy, bytes) else copy, None)
+    if repr(found) == repr(shown):
+        return True
+    # Earlier files have numbers in lists, and the largest integers, as text.
+    was_text = isinstance(value, list) or (isinstance(value, int) and value >= 2**63)
+    return was_text and found == json.dumps(value)
+
+
+def name_in(owner: h5py.HLObject, reference: h5py.Reference) -> str | None:
+    if isinstance(reference, h5py.RegionReference):
+        raise UnsupportedError("it holds region references")
+    return owner.file[reference].name if reference else None
+
+
 def read_attrs(
-    owner: h5py.HLObject, path: str, file_bytes: int, name_of: NameOf | None = None
+    owner: h5py.HLObject,
+    path: str,
+    file_bytes: int,
+    name_of: NameOf | None = None,
+    hidden: Container[str] = (),
 ) -> Attrs:
     """As JSON values and complex numbers, which need no open file and no h5py."""
     attrs, used = Attrs(), 0
     attrs.dtypes = dtypes = dict[str, str]()
     for key in owner.attrs:
-        if (name := plain(key, None)).startswith(RESERVED_PREFIX):
+        name = plain(key, None)
+        if name.startswith(RESERVED_PREFIX) or name in hidden:
             continue
         try:
             stored = owner.attrs.get_id(key)

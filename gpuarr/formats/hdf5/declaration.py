@@ -6,16 +6,14 @@ import numpy as np
 from h5py import h5d, h5p, h5s, h5t
 
 from gpuarr.engines.spec import ArraySpec
-from gpuarr.formats.hdf5.attributes import write_text
+from gpuarr.formats.hdf5.attributes import decode_type, write_text
 from gpuarr.formats.hdf5.structures.datasets import filters_for, inner_limits
 from gpuarr.formats.hdf5.structures.types import encode_type
 from gpuarr.formats.manifest import DTYPE_ATTRIBUTE
 
-_TYPE_MESSAGE = b"\3\0"  # and the version of the encoding
-
 
 def hdf5_type(dtype: np.dtype) -> h5t.TypeID:
-    return h5t.decode(_TYPE_MESSAGE + encode_type(dtype))
+    return decode_type(encode_type(dtype))
 
 
 def create_dataset(root: Any, spec: ArraySpec) -> None:

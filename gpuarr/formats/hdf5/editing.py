@@ -11,20 +11,21 @@ from gpuarr.engines.spec import ArraySpec
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.hdf5 import editions, reading
-from gpuarr.formats.hdf5.appending import Hdf5Appender
-from gpuarr.formats.hdf5.attributes import write_attrs
+from gpuarr.formats.hdf5.appending import Hdf5Appender, storable
+from gpuarr.formats.hdf5.attributes import change_attrs
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.declaration import create_dataset, read_scalar
 from gpuarr.formats.hdf5.free_space import keep_free_space, reserve_for_metadata
 from gpuarr.formats.hdf5.last_chunks import hold_one
-from gpuarr.formats.hdf5.structures.attributes import sparse_marks
-from gpuarr.formats.manifest import DTYPE_ATTRIBUTE, LONE_NAME, Manifest, ragged_parts
+from gpuarr.formats.hdf5.scales import RESERVED_ATTRS
+from gpuarr.formats.hdf5.stock_copies import SPARSE_MARKS, sparse_marks
+from gpuarr.formats.labels import Labels, no_labels
+from gpuarr.formats.manifest import LONE_NAME, Manifest, ragged_parts
 from gpuarr.formats.own_arrays import open_scalar, scalar_checksum
 from gpuarr.formats.sparse_spec import sparse_parts
 from gpuarr.storage.locked_file import LockedFile
 
 _LEAST_METADATA_BYTES = 4096
-_SPARSE_MARKS = ("encoding-type", "encoding-version", "shape")  # as in `sparse_marks`
 
 
 class Hdf5Editor(Hdf5Appender):
@@ -38,6 +39,9 @@ class Hdf5Editor(Hdf5Appender):
         self._ragged: set[str] = set()
         self._sparse: set[str] = set()
         self._take_in(self._next)
+        self._first_names = set(self._arrays.entries)
+        self.next_labels = dict(self._next.labels)  # for the caller to change
+        self.next_xarray = dict(self._next.xarray)
         self._begin()
 
     def _take_in(self, more: Manifest) -> None:
@@ -71,7 +75,7 @@ class Hdf5Editor(Hdf5Appender):
         steps = name.split("/")
         for depth in range(1, len(steps) + 1):
             path = "/".join(steps[:depth])
-            if path not in self._hdf5:
+            if path not in self._hdf5 or self._labels.is_bare(self._hdf5, path):
                 return None
             is_array = path in self._specs or path in self._arrays.entries
             if is_array or path == name or not hasattr(self._hdf5[path], "keys"):
@@ -87,8 +91,9 @@ class Hdf5Editor(Hdf5Appender):
         """In words, something that another program added and the new array has no place for."""
         parts = self.parts(name)
         for part in parts:
+            ours = self._labels.own_attrs(part)
             for attribute in self._hdf5[part].attrs:
-                if attribute != DTYPE_ATTRIBUTE:
+                if attribute not in ours:
                     return f"the attribute {attribute!r} of {part!r}"
         if name in parts:
             return None
@@ -96,25 +101,40 @@ class Hdf5Editor(Hdf5Appender):
         for link in (f"{name}/{leaf}" for leaf in group):
             if link not in parts and (link in more.names or not keeps_group):
                 return repr(link)
-        ours = _SPARSE_MARKS if name in self._sparse else ()
-        needed = _SPARSE_MARKS if more.sparse else ()
+        ours = self._labels.own_attrs(name)
+        needed = SPARSE_MARKS if more.sparse else ()
         for attribute in group.attrs:
             if attribute not in ours and (attribute in needed or not keeps_group):
                 return f"the attribute {attribute!r} of {name!r}"
         return None
 
+    def labels(self, name: str) -> Labels:
+        """As the file has them. From now on, what other programs changed counts as saved."""
+        path, saved = self._locked.path, self._labels.copied.get(name, no_labels())
+        with reading.reporting_damage(path, f"the attributes of {name!r}"):
+            found = self._labels.read(self._hdf5, name, path, self._storage.size())
+        attrs = storable(found.without(set(RESERVED_ATTRS) - saved.attrs.keys()))
+        self._labels.copied[name] = labels = saved._replace(attrs=attrs)
+        return labels
+
     def add(self, more: Manifest) -> None:
         for spec in more.arrays:
+            self._labels.make_room(self._hdf5, spec.name)
             create_dataset(self._hdf5.id, spec)
             self._new[spec.name] = spec
         for name, sparse in more.sparse.items():
-            write_attrs(self._hdf5[name], sparse_marks(sparse))
+            change_attrs(self._hdf5[name], {}, sparse_marks(sparse))
         more = replace(more, edition=self._edition)
         self._take_in(more)
+        self._labels.take_in(more)
+        self.next_xarray |= more.xarray
+        if not more.shapes.keys() <= self._first_names:
+            self.next_xarray.pop("main", None)  # or `load` would hide the new array
         self._arrays.update(more)
 
     def remove(self, name: str, keep_group: bool) -> None:
         """Without `keep_group`, its group stays only if another program put something in it."""
+        self._labels.forget(self._hdf5, name)
         for part in self.parts(name):
             del self._specs[part]
             self._new.pop(part, None)
@@ -125,11 +145,12 @@ class Hdf5Editor(Hdf5Appender):
         self._ragged.discard(name)
         if name in self._sparse:
             self._sparse.remove(name)
-            for attribute in self._hdf5[name].attrs.keys() & _SPARSE_MARKS:
+            for attribute in self._hdf5[name].attrs.keys() & SPARSE_MARKS:
                 del self._hdf5[name].attrs[attribute]
         if name in self._hdf5 and not (keep_group or len(self._hdf5[name])):
             del self._hdf5[name]
         while name := name.rpartition("/")[0]:
+            self._labels.clear_group(self._hdf5, name)
             if len(self._hdf5[name]) or len(self._hdf5[name].attrs):
                 break
             del self._hdf5[name]
@@ -182,7 +203,10 @@ class Hdf5Editor(Hdf5Appender):
         lone = self._next.lone and self._arrays.entries.keys() == {LONE_NAME}
         with self.editing():
             self._reserve.clear()
-            self.describe(Manifest((), lone, attrs, self._next.uuid, self._edition))
+            manifest = Manifest((), lone, attrs, self._next.uuid, self._edition)
+            self.describe(
+                replace(manifest, labels=dict(self.next_labels), xarray=dict(self.next_xarray))
+            )
         self.commit(is_edit=True)
         self._begin()
 

@@ -15,7 +15,7 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats import frames
-from gpuarr.formats.arrays import Attrs, StoredArray
+from gpuarr.formats.arrays import Attrs, StoredArray, as_attrs
 from gpuarr.formats.contents import Catalog, DenseFile, StoredFile, Unreadable, attempt
 from gpuarr.formats.hdf5.footer_table import read_table, write_pages
 from gpuarr.formats.hdf5.last_chunks import open_chunked
@@ -23,7 +23,6 @@ from gpuarr.formats.hdf5.superblock import SUPERBLOCK_BYTES, has_extension
 from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import (
     Manifest,
-    attrs_to_json,
     damaged_metadata,
     parsing,
     spec_from_json,
@@ -51,7 +50,7 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
     # A matrix's parts must share a page, and their names do not show that they belong together.
     count = 2 if manifest.sparse else 2 + len(manifest.arrays) // _ARRAYS_IN_PAGE
     pages: list[Any] = [
-        {"uuid": manifest.uuid, **attrs_to_json(manifest.attrs), "ragged": manifest.ragged}
+        {"uuid": manifest.uuid, **as_attrs(manifest.attrs).to_json(), "ragged": manifest.ragged}
     ]
     pages += (
         {"uuid": manifest.uuid, "ragged": {}, "layouts": [], "arrays": {}} for _ in range(1, count)

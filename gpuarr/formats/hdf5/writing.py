@@ -1,7 +1,9 @@
 """Writing a new HDF5 file: the chunks as they come, and then the structures that list them."""
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,14 +11,28 @@ from gpuarr import interrupts
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats import frames
 from gpuarr.formats.hdf5 import footer
-from gpuarr.formats.hdf5.structures.attributes import sparse_marks, stock_copy
+from gpuarr.formats.hdf5.scales import (
+    SCALES,
+    USERS,
+    bare_spec,
+    dense_shapes,
+    lengths_of,
+    marks_for,
+    plan_scales,
+)
+from gpuarr.formats.hdf5.stock_copies import array_copies, file_copies, sparse_marks
+from gpuarr.formats.hdf5.structures.attributes import Value
 from gpuarr.formats.hdf5.structures.datasets import write_dataset
 from gpuarr.formats.hdf5.structures.groups import write_groups
 from gpuarr.formats.hdf5.structures.headers import Output
-from gpuarr.formats.hdf5.structures.virtual import write_virtual_datasets
+from gpuarr.formats.hdf5.structures.references import ScaleLists, user_list
+from gpuarr.formats.hdf5.structures.virtual import write_mappings, write_virtual_dataset
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest
 from gpuarr.formats.own_arrays import scalar_checksum
+from gpuarr.formats.sharded_spec import ShardedSpec
 from gpuarr.storage.source import Storage
+
+Attributes = dict[str, dict[str, Value]]  # by the path of their owner
 
 
 class Hdf5Builder:
@@ -29,7 +45,7 @@ class Hdf5Builder:
         # The offset and the size of each chunk in turn.
         self._places = {spec.name: [0, 0] * spec.grid.count for spec in manifest.arrays}
         self._checksums: dict[str, int] = {}
-        self._virtual = write_virtual_datasets(self._out, manifest.sharded)
+        self._mappings = write_mappings(self._out, manifest.sharded)
 
     def write(
         self, spec: ArraySpec, indices: range, data: memoryview, edges: Sequence[int]
@@ -43,12 +59,61 @@ class Hdf5Builder:
             self._checksums[spec.name] = scalar_checksum(spec, np.frombuffer(stored, np.uint8))
 
     def finish(self) -> None:
-        manifest, datasets = self._manifest.with_checksums(self._checksums), dict(self._virtual)
-        for spec in manifest.arrays:
-            interrupts.check()
-            datasets[spec.name] = write_dataset(self._out, spec, self._places[spec.name])
-        attributes = {name: sparse_marks(sparse) for name, sparse in manifest.sparse.items()}
-        attributes[""] = {MANIFEST_NAME: manifest.encode()}
-        attributes[""].update((name, stock_copy(value)) for name, value in manifest.attrs.items())
+        manifest = self._manifest.with_checksums(self._checksums)
+        attributes = _array_attributes(manifest)
+        if manifest.labels:
+            taken = {*manifest.names, *_groups(manifest.names)}
+            scales = plan_scales(
+                dense_shapes(manifest), manifest.labels, lambda path, _: path not in taken
+            )
+            manifest = replace(manifest, scales=scales)
+        datasets = self._write_datasets(manifest, attributes)
+        attributes[""] = {MANIFEST_NAME: manifest.encode(), **file_copies(manifest.attrs)}
         self._out.finish(write_groups(self._out, datasets, attributes))
         footer.write_index(self._storage, manifest, self._places)
+
+    def _write_datasets(self, manifest: Manifest, attributes: Attributes) -> dict[str, int]:
+        """Returns their addresses."""
+        specs: list[ArraySpec | ShardedSpec] = [*manifest.sharded, *manifest.arrays]
+        addresses: dict[str, int] = {}
+        if not manifest.scales:
+            return {
+                spec.name: self._write_dataset(spec, attributes.get(spec.name, {}))
+                for spec in specs
+            }
+        bare = lengths_of(manifest.scales, dense_shapes(manifest))
+        specs += itertools.starmap(bare_spec, bare.items())
+        marks = marks_for(manifest.scales, bare)
+        lists = ScaleLists(self._out, sum(len(each.get(SCALES, ())) for each in marks.values()))
+        # A scale holds the addresses of the datasets that use it, so it comes after them.
+        for spec in sorted(specs, key=lambda spec: spec.name in manifest.scales):
+            attrs = attributes.get(spec.name, {}) | marks.get(spec.name, {})
+            if SCALES in attrs:
+                attrs[SCALES] = lists.add(marks[spec.name][SCALES])
+            if USERS in attrs:
+                attrs[USERS] = user_list(marks[spec.name][USERS], addresses)
+            addresses[spec.name] = self._write_dataset(spec, attrs)
+        lists.finish(addresses)
+        return addresses
+
+    def _write_dataset(self, spec: ArraySpec | ShardedSpec, attrs: Mapping[str, Value]) -> int:
+        interrupts.check()
+        if isinstance(spec, ShardedSpec):
+            return write_virtual_dataset(self._out, spec, self._mappings[spec.name], attrs)
+        return write_dataset(self._out, spec, self._places.get(spec.name, []), attrs)
+
+
+def _array_attributes(manifest: Manifest) -> Attributes:
+    attributes: Attributes = {}
+    if manifest.labels:
+        specs: list[ArraySpec | ShardedSpec] = [*manifest.arrays, *manifest.sharded]
+        dtypes = {spec.name: spec.dtype for spec in specs}
+        for name, labels in manifest.labels.items():
+            attributes[name] = dict(array_copies(labels.attrs, dtypes.get(name)))
+    for name, sparse in manifest.sparse.items():
+        attributes.setdefault(name, {}).update(sparse_marks(sparse))
+    return attributes
+
+
+def _groups(names: Iterable[str]) -> Iterator[str]:
+    return (name[:at] for name in names for at, mark in enumerate(name) if mark == "/")

@@ -9,7 +9,8 @@ from gpuarr.formats.labels import Dims, Labels
 def labels_from(name: str, rank: int, attrs: Attrs, known: Dims | None = None) -> Labels:
     """Without the attributes that say no more than the dims. `known` has NetCDF's own."""
     dims: list[str | None] = list(known or [None] * rank)
-    used, leaf = {"DIMENSION_LIST", "DIMENSION_LABELS"}, name.rpartition("/")[2]
+    used = {"DIMENSION_LIST", "DIMENSION_LABELS", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
+    leaf = name.rpartition("/")[2]
     if attrs.get("CLASS") == "DIMENSION_SCALE" and rank:
         dims[0] = dims[0] or leaf
         used |= {"CLASS", "REFERENCE_LIST"}

@@ -1,36 +1,45 @@
 """Attributes. A few small ones lie in the header; others in a heap, with a B-tree of names."""
 
-import json
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuarr import _native
 from gpuarr.formats.hdf5.structures.headers import MOST_MESSAGE_BYTES, UNDEFINED, Output, message
 from gpuarr.formats.hdf5.structures.heaps import ATTRIBUTES_BY_NAME, Heap, write_tree
-from gpuarr.formats.hdf5.structures.types import encode_type, text_type
-from gpuarr.formats.sparse_spec import SparseSpec
-
-Value = bytes | float | tuple[int, ...]  # bytes are UTF-8 text
+from gpuarr.formats.hdf5.structures.types import c_string_type, encode_type, text_type
 
 SCALAR_SPACE = bytes([2, 0, 0, 0])
 _ATTRIBUTE, _ATTRIBUTE_INFO, _NEVER_SHARED = 12, 21, 4
 _MOST_IN_HEADER, _ID_BYTES = 8, 8
 
 
-def stock_copy(value: Any) -> bytes | float:
-    """A user's attribute, as stock readers get it."""
-    if isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63):
+class Encoded(NamedTuple):
+    kind: bytes
+    length: int | None  # None for a scalar
+    data: bytes
+
+
+Value = bytes | np.ndarray | Encoded  # bytes are UTF-8 text
+
+
+def encode(value: Value) -> Encoded:
+    if isinstance(value, Encoded):
         return value
-    return (value if isinstance(value, str) else json.dumps(value)).encode(errors="replace")
+    if isinstance(value, bytes):
+        data = value.ljust(2, b"\0")  # h5netcdf does not decode a string of one byte
+        return Encoded(text_type(len(data)), None, data)
+    # NetCDF refuses an object whose attribute has several axes, but passes over an array type.
+    item = np.dtype((value.dtype, value.shape[1:])) if value.ndim > 1 else value.dtype
+    kind = text_type(item.itemsize) if item.kind == "S" else encode_type(item)
+    return Encoded(kind, len(value) if value.ndim else None, value.tobytes())
 
 
-def sparse_marks(spec: SparseSpec) -> dict[str, Value]:
-    """Those of anndata, so that it reads the matrix."""
-    form = f"{spec.form}_matrix".encode()
-    return {"encoding-type": form, "encoding-version": b"0.1.0", "shape": spec.shape}
+def c_string(text: bytes) -> Encoded:
+    """As the library's functions for dimension scales want them."""
+    return Encoded(c_string_type(len(text) + 1), None, text + b"\0")
 
 
 def write_attributes(out: Output, values: Mapping[str, Value]) -> bytes:
@@ -38,7 +47,7 @@ def write_attributes(out: Output, values: Mapping[str, Value]) -> bytes:
     if not values:
         return b""
     names = [name.encode() for name in values]
-    bodies = list(map(_encode, names, values.values()))
+    bodies = list(map(_body, names, values.values()))
     heap = tree = UNDEFINED
     if len(bodies) > _MOST_IN_HEADER or max(map(len, bodies)) > MOST_MESSAGE_BYTES:
         heap, ids = Heap(out, bodies, _ID_BYTES).write()
@@ -49,15 +58,8 @@ def write_attributes(out: Output, values: Mapping[str, Value]) -> bytes:
     return info + b"".join(message(_ATTRIBUTE, body) for body in bodies)
 
 
-def _encode(name: bytes, value: Value) -> bytes:
-    space = SCALAR_SPACE
-    if isinstance(value, bytes):
-        data = value or b"\0"
-        kind = text_type(len(data))
-    else:
-        array = np.array(value)
-        kind, data = encode_type(array.dtype), array.tobytes()
-        if array.ndim:
-            space = struct.pack("<4BQ", 2, 1, 0, 1, len(array))
+def _body(name: bytes, value: Value) -> bytes:
+    kind, length, data = encode(value)
+    space = SCALAR_SPACE if length is None else struct.pack("<4BQ", 2, 1, 0, 1, length)
     sizes = struct.pack("<Bx3Hx", 3, len(name) + 1, len(kind), len(space))
     return b"".join([sizes, name, b"\0", kind, space, data])

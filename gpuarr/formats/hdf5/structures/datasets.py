@@ -1,6 +1,7 @@
 """A dataset's header."""
 
 import struct
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from gpuarr.engines.spec import ArraySpec, shared
 from gpuarr.formats import frames
 from gpuarr.formats.hdf5.structures import chunk_index
-from gpuarr.formats.hdf5.structures.attributes import SCALAR_SPACE, write_attributes
+from gpuarr.formats.hdf5.structures.attributes import SCALAR_SPACE, Value, write_attributes
 from gpuarr.formats.hdf5.structures.headers import (
     UNDEFINED,
     Output,
@@ -53,10 +54,12 @@ def inner_limits(spec: ArraySpec) -> Shape:
     return tuple(max(size, extent) if size else 0 for size, extent in axes)
 
 
-def write_dataset(out: Output, spec: ArraySpec, places: list[int]) -> int:
+def write_dataset(
+    out: Output, spec: ArraySpec, places: list[int], attrs: Mapping[str, Value] = {}
+) -> int:
     """`places` has the offset and the size of each chunk in turn. Returns the address."""
     messages, layout, dtype_name = _description(spec)
-    messages += write_attributes(out, {DTYPE_ATTRIBUTE: dtype_name})
+    messages += write_attributes(out, {DTYPE_ATTRIBUTE: dtype_name, **attrs})
     if spec.encoding == "scalar":
         assert all(places)
         layout += struct.pack("<2Q", *places)

@@ -44,6 +44,16 @@ class Output:
         self.end += size
         return address
 
+    def skip(self, size: int) -> int:
+        """Leave room for `fill`. Returns its address."""
+        self._flush()
+        address = self.end
+        self._start = self.end = address + size
+        return address
+
+    def fill(self, address: int, data: bytes) -> None:
+        self._storage.write_at(address, data)
+
     def finish(self, root: int) -> None:
         self._flush()
         fields = struct.pack("<4B4Q", 3, 8, 8, 0, 0, UNDEFINED, self.end, root)

@@ -11,6 +11,18 @@ from gpuarr.layout.dtypes import bits_dtype, is_extension
 _INTEGER, _FLOAT, _STRING, _OPAQUE, _COMPOUND, _ENUM, _ARRAY = 0, 1, 3, 5, 6, 8, 10
 _MOST_BYTES, _MOST_AXES = 59_997, 32
 _X87_MANTISSA_BITS = 63
+_REFERENCE, _VARIABLE_LENGTH = 7, 9
+
+# For dimension scales: a list of references to datasets, and a record of one with an axis.
+_REFERENCE_TYPE = struct.pack("<II", 0x10 | _REFERENCE, 8)
+SCALE_LIST_TYPE = struct.pack("<II", 0x10 | _VARIABLE_LENGTH, 16) + _REFERENCE_TYPE
+USER_TYPE = b"".join(
+    [
+        struct.pack("<II", 0x30 | _COMPOUND | 2 << 8, 16),
+        b"dataset\0\0" + _REFERENCE_TYPE,
+        b"dimension\0\x08" + struct.pack("<II2xH", 0x10 | _INTEGER, 4, 32),
+    ]
+)
 
 # Exponent and mantissa bits of the extension floats that follow IEEE's rules, as HDF5's do.
 _IEEE_LIKE = {"bfloat16": (8, 7), "float8_e5m2": (5, 2)}
@@ -28,6 +40,11 @@ def encode_type(dtype: np.dtype) -> bytes:
 def text_type(size: int) -> bytes:
     """UTF-8, padded with zeros. Its length is fixed, since the global heap has no checksum."""
     return struct.pack("<BBxxI", 0x10 | _STRING, 0x11, size)
+
+
+def c_string_type(size: int) -> bytes:
+    """ASCII, ended by a zero."""
+    return struct.pack("<B3xI", 0x10 | _STRING, size)
 
 
 def _head(kind: int, bits: int, dtype: np.dtype, version: int = 1) -> bytes:

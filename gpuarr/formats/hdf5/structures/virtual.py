@@ -2,12 +2,12 @@
 
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from gpuarr import interrupts
-from gpuarr.formats.hdf5.structures.attributes import write_attributes
+from gpuarr.formats.hdf5.structures.attributes import Value, write_attributes
 from gpuarr.formats.hdf5.structures.headers import (
     UNDEFINED,
     Output,
@@ -15,26 +15,25 @@ from gpuarr.formats.hdf5.structures.headers import (
     object_header,
     sealed,
 )
+from gpuarr.formats.hdf5.structures.references import (
+    LEAST_COLLECTION_BYTES,
+    collection,
+    heap_object,
+)
 from gpuarr.formats.hdf5.structures.types import encode_type
 from gpuarr.formats.manifest import DTYPE_ATTRIBUTE
 from gpuarr.formats.sharded_spec import ShardedSpec
-from gpuarr.layout.grid import Box, round_up
+from gpuarr.layout.grid import Box
 
 _SPACE, _TYPE, _FILL, _LAYOUT, _CONSTANT = 1, 3, 5, 8, 1  # messages, and their flag
 _SELECT_ALL = struct.pack("<II8x", 3, 1)
-_COLLECTION = struct.Struct("<4sB3xQ")  # of the global heap
-_OBJECT = struct.Struct("<H6xQ")  # its index and size
-_LEAST_COLLECTION_BYTES = 4096
 
 
-def write_virtual_datasets(out: Output, specs: Sequence[ShardedSpec]) -> dict[str, int]:
-    """Returns their addresses. The mappings come first, so the file starts with their folder."""
+def write_mappings(out: Output, specs: Sequence[ShardedSpec]) -> dict[str, tuple[int, int]]:
+    """Returns their places in the heap. They come first, so the file starts with their folder."""
     mappings = {spec.name: _mappings(spec) for spec in specs if spec.shards}
     places = dict(zip(mappings, _write_to_heap(out, mappings.values()), strict=True))
-    return {
-        spec.name: _write_header(out, spec, *places.get(spec.name, (UNDEFINED, 0)))
-        for spec in specs
-    }
+    return {spec.name: places.get(spec.name, (UNDEFINED, 0)) for spec in specs}
 
 
 def _mappings(spec: ShardedSpec) -> bytes:
@@ -58,24 +57,19 @@ def _write_to_heap(out: Output, objects: Iterable[bytes]) -> Iterator[tuple[int,
     """Gives each one's collection and index."""
     waiting, count = bytearray(), 0
     for data in objects:
-        if len(waiting) >= _LEAST_COLLECTION_BYTES:
-            _write_collection(out, waiting)
+        if len(waiting) >= LEAST_COLLECTION_BYTES:
+            out.write(collection(bytes(waiting)))
             waiting, count = bytearray(), 0
         count += 1
-        waiting += _OBJECT.pack(count, len(data)) + data.ljust(round_up(len(data), 8), b"\0")
+        waiting += heap_object(count, data)
         yield out.end, count
     if waiting:
-        _write_collection(out, waiting)
+        out.write(collection(bytes(waiting)))
 
 
-def _write_collection(out: Output, objects: bytearray) -> None:
-    used = _COLLECTION.size + len(objects)
-    size = max(used + _OBJECT.size, _LEAST_COLLECTION_BYTES)
-    free_space = _OBJECT.pack(0, size - used).ljust(size - used, b"\0")
-    out.write(_COLLECTION.pack(b"GCOL", 1, size) + objects + free_space)
-
-
-def _write_header(out: Output, spec: ShardedSpec, collection: int, index: int) -> int:
+def write_virtual_dataset(
+    out: Output, spec: ShardedSpec, mappings: tuple[int, int], attrs: Mapping[str, Value]
+) -> int:
     rank, fill = len(spec.shape), b"\3\x0b"
     if spec.dtype.char in "efd":  # what other readers get for a missing shard, rather than zeros
         nan = np.array(np.nan, spec.dtype).tobytes()
@@ -84,7 +78,7 @@ def _write_header(out: Output, spec: ShardedSpec, collection: int, index: int) -
         message(_SPACE, struct.pack(f"<4B{rank}Q", 2, rank, 0, min(rank, 1), *spec.shape)),
         message(_FILL, fill, _CONSTANT),
         message(_TYPE, encode_type(spec.dtype), _CONSTANT),
-        write_attributes(out, {DTYPE_ATTRIBUTE: str(spec.dtype).encode()}),
-        message(_LAYOUT, struct.pack("<BBQI", 4, 3, collection, index)),
+        write_attributes(out, {DTYPE_ATTRIBUTE: str(spec.dtype).encode(), **attrs}),
+        message(_LAYOUT, struct.pack("<BBQI", 4, 3, *mappings)),
     ]
     return out.write(object_header(b"".join(messages)))

@@ -1,0 +1,99 @@
+"""The arrays' dims and attributes, in a file that is open to be changed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpuarr.api.committing import CheckedAttrs, storable
+from gpuarr.api.dims import check_lengths
+from gpuarr.changing.edits import Edits
+from gpuarr.formats.labels import Labels
+from gpuarr.formats.manifest import check_attrs, check_dims, same_attrs
+from gpuarr.layout.grid import Shape
+
+ShapeOf = Callable[[str], Shape]
+
+
+class EditedLabels:
+    """The user changes attributes in dicts of their own, which are looked at before a commit."""
+
+    def __init__(self, edits: Edits) -> None:
+        self._edits, self._next = edits, edits.editor.next_labels
+        self._known: dict[str, Labels] = {}  # with what other programs changed
+        self._in_use: dict[str, CheckedAttrs] = {}
+
+    def get(self, name: str) -> Labels:
+        labels = self._settled(name)
+        if name in self._in_use:
+            return labels._replace(attrs=check_attrs(self._in_use[name]))
+        return labels
+
+    def attrs(self, name: str) -> CheckedAttrs:
+        if name not in self._in_use:
+            self._in_use[name] = CheckedAttrs(self._settled(name).attrs)
+        return self._in_use[name]
+
+    def set_attrs(self, name: str, attrs: Any) -> None:
+        if attrs is not self.attrs(name):  # it is after `array.attrs |= more`
+            self._in_use[name] = CheckedAttrs(attrs)
+
+    def set_dims(self, name: str, dims: Any, shape_of: ShapeOf) -> None:
+        old = self._settled(name)
+        new = old._replace(dims=check_dims(dims, len(shape_of(name)), name))
+        if new.dims != old.dims:
+            self.check_dims(name, new, shape_of(name), shape_of)
+            self.add({name: new})
+
+    def check_dims(self, name: str, labels: Labels, shape: Shape, shape_of: ShapeOf) -> None:
+        """Against one other array for each dimension, so that labelling many stays quick."""
+        wanted, others = set(labels.dims or ()) - {None}, {}
+        group = name.rpartition("/")[0]
+        for other, each in reversed(self._next.items()):
+            if not wanted:
+                break
+            is_beside = other != name and other.rpartition("/")[0] == group
+            if is_beside and not wanted.isdisjoint(each.dims or ()):
+                others[other] = each
+                wanted -= set(each.dims or ())
+        shapes = {other: shape_of(other) for other in others} | {name: shape}
+        check_lengths(others | {name: labels}, shapes, [name])
+
+    def add(self, labels: Mapping[str, Labels]) -> None:
+        for name, each in labels.items():
+            self._keep(name, each)
+            self._edits.changed = True
+
+    def remove(self, name: str) -> None:
+        for each in (self._next, self._known, self._in_use):
+            each.pop(name, None)
+
+    def have_changed(self) -> bool:
+        return not all(same_attrs(a, self._known[n].attrs) for n, a in self._in_use.items())
+
+    def check(self) -> None:
+        """A list in them may have been changed in place."""
+        for name, attrs in self._in_use.items():
+            try:
+                check_attrs(attrs)
+            except (TypeError, ValueError) as error:
+                error.add_note(f"It is an attribute of {name!r}.")
+                raise
+
+    def settle(self) -> None:
+        """Give the editor the changes, but for those that `check` refuses."""
+        for name, attrs in self._in_use.items():
+            old = self._known[name]
+            if not same_attrs(attrs, old.attrs):
+                new = storable(attrs, old.attrs)
+                if not same_attrs(new, old.attrs):
+                    self.add({name: old._replace(attrs=new)})
+
+    def _settled(self, name: str) -> Labels:
+        if name not in self._known:
+            with self._edits.looking() as editor:
+                self._keep(name, editor.labels(name))
+        return self._known[name]
+
+    def _keep(self, name: str, labels: Labels) -> None:
+        self._known[name] = self._next[name] = labels
+        if not labels:
+            del self._next[name]

@@ -1,0 +1,72 @@
+"""What NetCDF's writers have built on a file's dimension scales, which a change must not break."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import h5py
+from h5py import h5a, h5ds
+
+from gpuarr.formats.hdf5.attributes import COMPLAINTS
+from gpuarr.formats.hdf5.scales import NUMBER, USERS, Marks
+
+Axis = tuple[str, int]  # a dataset's name, and one of its axes
+
+
+class Guests:
+    """A guest is another program's dataset that uses one of gpuarr's scales.
+
+    It refers to the scale by its address and by its number, so a number is never given out twice.
+    """
+
+    def __init__(
+        self,
+        hdf5: h5py.File,
+        marks: Mapping[str, Marks],
+        scales: Iterable[str],
+        own: Collection[str],
+    ) -> None:
+        """Make it before anything is deleted."""
+        paths = [path for path in scales if path in hdf5]
+        self.axes = {path: _find(hdf5, path, marks) for path in paths}
+        links: list[bytes] = []
+        hdf5.id.links.visit(links.append)
+        others = (link for link in links if link.decode(errors="replace") not in own)
+        self._numbers: dict[str, int] = {}
+        for link in (*map(str.encode, paths), *others):
+            is_hard = hdf5.id.links.get_info(link).type == h5py.h5l.TYPE_HARD
+            if is_hard and h5a.exists(hdf5.id, NUMBER.encode(), obj_name=link):
+                self._numbers[link.decode(errors="replace")] = int(hdf5[link].attrs[NUMBER])
+        self._next_number = 1 + max(self._numbers.values(), default=-1)
+
+    def numbers(self, scales: Iterable[str]) -> Mapping[str, int]:
+        for path in scales:
+            if path not in self._numbers:
+                self._numbers[path] = self._next_number
+                self._next_number += 1
+        return self._numbers
+
+    def detach(self, hdf5: h5py.File, path: str) -> None:
+        """Before a scale is deleted."""
+        for guest, axis in self.axes.get(path, ()):
+            hdf5[guest].dims[axis].detach_scale(hdf5[path])
+
+    def attach(self, hdf5: h5py.File, path: str, is_scale: bool) -> None:
+        """To the scale that has taken its place, if there is one that fits."""
+        axes = self.axes.get(path, []) if is_scale else []
+        self.axes[path] = [(g, axis) for g, axis in axes if hdf5[g].shape[axis] == len(hdf5[path])]
+        for guest, axis in self.axes[path]:
+            hdf5[guest].dims[axis].attach_scale(hdf5[path])
+
+
+def _find(hdf5: h5py.File, path: str, marks: Mapping[str, Marks]) -> list[Axis]:
+    scale, found = hdf5[path], list[Axis]()
+    users = scale.attrs.get(USERS, ())
+    if len(users) <= len(marks[path].get(USERS, ())):
+        return found
+    for reference, axis in users:
+        try:
+            name = hdf5[reference].name.removeprefix("/")
+            if name not in marks and h5ds.is_attached(hdf5[name].id, scale.id, axis):
+                found.append((name, int(axis)))
+        except (*COMPLAINTS, AttributeError):  # tools that delete datasets leave stale references
+            continue
+    return found
