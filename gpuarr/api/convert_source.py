@@ -1,6 +1,5 @@
 """What `convert` copies from a file."""
 
-import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,7 +9,7 @@ from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.contents import Unreadable
 from gpuarr.formats.foreign.zarr import ZarrStore
-from gpuarr.formats.labels import Labels, coordinates
+from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
 from gpuarr.kinds.foreign_sparse import beside_matrices
 from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, summarise
 from gpuarr.kinds.sparse import StoredSparse
@@ -58,13 +57,7 @@ def exact_arrays(file: OpenFile) -> set[str]:
     arrays = [*file.arrays.items(), *file.added.items()]
     shapes = {name: array.shape for name, array in arrays if not isinstance(array, Unreadable)}
     labels = {name: labels_of(file, name) for name in shapes}
-    marked = {name for name, each in labels.items() if _marks_missing_values(each.attrs)}
-    return coordinates(labels, shapes, file.attrs) | marked
-
-
-def _marks_missing_values(attrs: Attrs) -> bool:
-    marks = (attrs.get(name, math.nan) for name in ("_FillValue", "missing_value"))
-    return not all(isinstance(mark, float) and math.isnan(mark) for mark in marks)
+    return coordinates(labels, shapes, file.attrs) | marking_missing_values(labels)
 
 
 def _attrs_of(file: OpenFile, every_group: bool) -> Attrs:

@@ -2,21 +2,21 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 
 import h5py
 
 from gpuarr.api.group_attrs import groups_of, joined_attrs
-from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import Attrs
 from gpuarr.formats.foreign.hdf5 import netcdf
 from gpuarr.formats.foreign.hdf5.links import Hdf5File
 from gpuarr.formats.foreign.hdf5.listing import Listing
 from gpuarr.formats.hdf5 import footer_table
-from gpuarr.formats.hdf5.attributes import read_attrs
+from gpuarr.formats.hdf5.attributes import name_in, read_attrs
 from gpuarr.kinds.opening import OpenFile
 
 
-def all_attrs(file: OpenFile, *, every_group: bool, as_shown: bool = False) -> Attrs:
+def all_attrs(file: OpenFile, *, every_group: bool) -> Attrs:
     """The file's, with those of its groups under names such as "g/units"."""
     assert file.source is not None
     if file.uuid is not None and footer_table.read_table(file.source):
@@ -40,11 +40,5 @@ def _with_groups(file: OpenFile, names: list[str], attrs_of: Callable[[str], Att
 def of_h5py_object(owner: h5py.HLObject) -> Attrs:
     """As gpuarr shows them when it opens the file itself."""
     file = owner.file
-
-    def name_of(reference: h5py.Reference) -> str | None:
-        if isinstance(reference, h5py.RegionReference):
-            raise UnsupportedError("it holds region references")
-        return file[reference].name if reference else None
-
-    attrs = read_attrs(owner, file.filename, file.id.get_filesize(), name_of)
+    attrs = read_attrs(owner, file.filename, file.id.get_filesize(), partial(name_in, owner))
     return netcdf.tidy(attrs) if "_NCProperties" in file.attrs else attrs
