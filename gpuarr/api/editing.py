@@ -33,6 +33,7 @@ from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import Manifest, check_array_names, check_attrs, same_attrs
 from gpuarr.formats.registry import format_for, format_of
 from gpuarr.kinds.opening import AnyArray, OpenFile, assemble
+from gpuarr.kinds.tied import tied_names
 from gpuarr.layout.dtypes import check_storable
 from gpuarr.layout.grid import Shape
 from gpuarr.layout.indexing import Fields, Index, parse_index, split_fields
@@ -74,6 +75,7 @@ class EditedFile(Committer, File):
             self._labels = EditedLabels(self._edits)
             self._stored.read_labels = partial(_read_labels, weakref.ref(self))
             self._stored.xarray = editor.next_xarray
+            self._stored.read_tied = partial(tied_names, self._arrays, path)
             self._adopt(manifest)
             self._is_open = True
             cleanup.pop_all()
@@ -186,8 +188,9 @@ class EditedFile(Committer, File):
         self._check_name(name)
         if intake.is_mapping(value):
             raise TypeError(f'{name!r} is a mapping: assign its arrays to names like "{name}/part"')
-        if name in self and isinstance(value, Array) and value._stored() is self._arrays[name]:
+        if name in self and isinstance(value, Array) and value._stored() is self._open().get(name):
             return
+        self._refuse_tied(name)
         contents = planning.Contents()
         contents.add(name, value)
         attrs = self._attrs_brought(name, value, contents)
@@ -233,7 +236,16 @@ class EditedFile(Committer, File):
     def _delete(self, name: str) -> None:
         if name not in self._open().arrays:
             self._open().get(name)  # which names those that there are
+        self._refuse_tied(name)
         self._change(self._remove, name)
+
+    def _refuse_tied(self, name: str) -> None:
+        if name not in self._arrays and name in self:
+            raise ValueError(
+                f"{name!r} in {self.path} is tied to {self._open().tied[name]!r}. To change both, "
+                f"assign to file[{name!r}][...]. To untie them, load the checkpoint and save it "
+                "with a copy in that place."
+            )
 
     def _write(self, array: Array, key: Any, value: Any) -> None:
         draft = self._find(array)

@@ -70,7 +70,7 @@ class File(Mapping[str, "Array"]):
         return array_in(self, name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._open().arrays or name in self._open().added
+        return self._open().holds(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._open().names())

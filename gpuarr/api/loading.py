@@ -81,8 +81,10 @@ def load(
             only = file.main
         as_dict = names is not None or (only is None and not file.lone)
         targets: dict[Any, Addressable] = {}
+        tied: Mapping[str, str] = {}
         if names is None:
             arrays = _get_all(file) if only is None else {only: file.get(only)}
+            tied = file.tied if only is None else {}
         elif out is None:
             arrays = {key: file.get(key) for key in names}
         else:
@@ -111,6 +113,7 @@ def load(
             pending = _plan_all(arrays, as_sparse, placement, as_dict, results)
             results.run()
     loaded = {key: result() for key, result in pending.items()}
+    loaded |= {alias: loaded[first] for alias, first in tied.items() if first in loaded}
     return loaded if as_dict else loaded.popitem()[1]
 
 
@@ -175,7 +178,7 @@ def _targets(file: OpenFile, out: dict[str, Any]) -> dict[str, Addressable]:
             raise TypeError(f"out[{key!r}] is a nested mapping: use gpuarr.checkpoint.load")
         with naming(key.__repr__):
             targets[key] = intake.writable(value)
-    held = {key for key in targets if key in file.arrays or key in file.added}
+    held = {key for key in targets if file.holds(key)}
     filled = {place_of(targets[key]) for key in held} if len(held) < len(targets) else set()
     return {key: to for key, to in targets.items() if key in held or place_of(to) not in filled}
 

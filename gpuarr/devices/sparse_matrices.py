@@ -22,8 +22,8 @@ def is_sparse(value: Any) -> bool:
     )
 
 
-def take_apart(matrix: Any) -> tuple[str, tuple[int, ...], bool, list[Any]]:
-    """Its form, its shape, whether * is its matrix product, and its values, indices and indptr."""
+def take_apart(matrix: Any) -> tuple[str, tuple[int, ...], bool, bool, list[Any]]:
+    """What a `SparseSpec` says of it, and then its values, indices and indptr."""
     shape = tuple(map(int, matrix.shape))
     is_torch = intake.is_a(matrix, "torch.Tensor")
     if len(shape) != 2 or (is_torch and matrix.dense_dim()):
@@ -33,12 +33,12 @@ def take_apart(matrix: Any) -> tuple[str, tuple[int, ...], bool, list[Any]]:
         )
     if is_torch:
         form, parts = _from_torch(matrix.detach())
-        return form, shape, False, parts
+        return form, shape, False, str(matrix.layout) == "torch.sparse_coo", parts
     matrix = matrix if matrix.format in ("csr", "csc") else matrix.tocsr()
     count = int(matrix.indptr[-1])  # SciPy allows spare room after the values
     is_matrix = any(intake.is_a(matrix, f"{module}.spmatrix") for module in _MODULES)
     parts = [matrix.data[:count], matrix.indices[:count], matrix.indptr]
-    return matrix.format, shape, is_matrix, parts
+    return matrix.format, shape, is_matrix, False, parts
 
 
 def _from_torch(tensor: Any) -> tuple[str, list[Any]]:
@@ -87,13 +87,25 @@ def place_for(
 
 
 def put_together(
-    form: str, shape: tuple[int, int], is_matrix: bool, parts: list[Any], placement: Placement
+    form: str,
+    shape: tuple[int, int],
+    is_matrix: bool,
+    is_coo: bool,
+    parts: list[Any],
+    placement: Placement,
 ) -> Any:
     """The parts are in their place and valid. For PyTorch they are also in canonical order."""
     data, indices, indptr = parts
     if placement.framework:
         import torch
 
+        if is_coo:
+            counts = indptr.diff().long()
+            rows = torch.repeat_interleave(counts, output_size=len(indices))
+            places = torch.stack([rows, indices.long()])
+            return torch.sparse_coo_tensor(
+                places, data, shape, device=data.device, check_invariants=False, is_coalesced=True
+            )
         layout = getattr(torch, f"sparse_{form}")
         return torch.sparse_compressed_tensor(
             indptr, indices, data, shape, layout=layout, device=data.device, check_invariants=False

@@ -113,10 +113,21 @@ class StoredFile(Generic[Array]):
     read_labels: Callable[[str], Labels] | None = None  # for `kinds.opening.labels_of`
     find_damage: Callable[[], list[str]] = list  # in what only other programs read
     xarray: Mapping[str, Any] = field(default_factory=dict)  # as in the manifest
+    read_tied: Callable[[], Mapping[str, str]] = dict
 
     @cached_property
     def attrs(self) -> Attrs:
         return self.read_attrs()
+
+    @cached_property
+    def tied(self) -> Mapping[str, str]:
+        """A checkpoint's further names for its tied arrays, and the names that those are under."""
+        return self.read_tied()
+
+    def holds(self, name: Any) -> bool:
+        if name in self.arrays or name in self.added:
+            return True
+        return name in self.tied and self.tied[name] in self.arrays
 
     @property
     def main(self) -> str | None:
@@ -129,6 +140,8 @@ class StoredFile(Generic[Array]):
 
     def get(self, name: str) -> Array:
         array = self.arrays.get(name) or self.added.get(name)
+        if array is None and name in self.tied:
+            array = self.arrays.get(self.tied[name])
         if array is None:
             known = self.names()
             names = ", ".join(map(repr, known[:20])) or "no arrays"

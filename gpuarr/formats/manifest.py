@@ -218,7 +218,8 @@ def _flatten(nested: Any, path: str) -> tuple[list[Any], dict[str, str], dict[st
     entries, ragged, sparse = [], {}, {}
     for entry in nested:
         if entry["kind"] == "sparse":
-            sparse[entry["name"]] = SparseSpec.parse(entry["form"], entry["shape"], entry["matrix"])
+            facts = entry["form"], entry["shape"], entry["matrix"], entry.get("coo")
+            sparse[entry["name"]] = SparseSpec.parse(*facts)
             entries += (parts := [entry[part] for part in PARTS])
             if [part["name"] for part in parts] != sparse_parts(entry["name"]):
                 raise ValueError(f"the layout of {entry['name']!r} is impossible")

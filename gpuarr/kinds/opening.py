@@ -18,6 +18,7 @@ from gpuarr.kinds.characters import Text, as_text
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sharded.reading import ShardedArray, open_sharded
 from gpuarr.kinds.sparse import StoredSparse
+from gpuarr.kinds.tied import tied_names
 from gpuarr.storage.location import Location, open_location
 from gpuarr.storage.source import ByteSource, faults_first
 
@@ -52,7 +53,10 @@ def open_source(
         dense.added = Catalog.over(dense.added, _unpacked)
     if dense.xarray.get("has_text"):
         dense.arrays = Catalog.over(dense.arrays, partial(as_text, dense.read_labels))
-    return assemble(dense, open_sharded(source, dense.sharded, verify, shortcuts))
+    file = assemble(dense, open_sharded(source, dense.sharded, verify, shortcuts))
+    if file.uuid is not None:
+        file.read_tied = partial(tied_names, file.arrays, file.path)
+    return file
 
 
 def labels_of(file: OpenFile, name: str) -> Labels:

@@ -72,7 +72,7 @@ def test_identical_arrays_are_stored_once_and_views_are_not_confused(path):
     state = [square, square[:], square.T, square[:2], square.view("i4"), square.copy()]
     loaded = round_trip(state, path)
     assert_same_tree(loaded, state)
-    assert len(gpuarr.load(path, "cpu")) == len(set(map(id, loaded))) == 5
+    assert len(set(map(id, gpuarr.load(path, "cpu").values()))) == len(set(map(id, loaded))) == 5
     assert loaded[0] is loaded[1] and loaded[2].flags.f_contiguous
     assert_same_tree(checkpoint.load(path, out=blank(state)), state)
 

@@ -276,7 +276,7 @@ def test_pytorchs_matrices(path, form, dtype):
     dense = torch.from_numpy(X).to(getattr(torch, dtype)).requires_grad_()
     gpuarr.save(dense.to_sparse(layout=getattr(torch, f"sparse_{form}")), path)
     loaded = gpuarr.load(path, framework="torch")
-    assert str(loaded.layout)[-3:] == form.replace("coo", "csr") and loaded.to_dense().equal(dense)
+    assert str(loaded.layout)[-3:] == form and loaded.to_dense().equal(dense)
     assert gpuarr.open(path)["data"].read([5, 2], framework="torch").to_dense().equal(dense[[5, 2]])
     if dtype == "bfloat16":
         assert_same(gpuarr.load(path, sparse=False), X.astype(ml_dtypes.bfloat16))

@@ -62,7 +62,11 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
     if manifest.sharded:
         pages[0]["sharded"] = [spec.to_json() for spec in manifest.sharded]
     if manifest.sparse:
-        pages[0]["sparse"] = pages[1]["sparse"] = manifest.sparse
+        rows = {name: spec[:3] for name, spec in manifest.sparse.items()}
+        pages[0]["sparse"] = pages[1]["sparse"] = rows
+    coo = [name for name, spec in manifest.sparse.items() if spec.is_coo]
+    if coo:  # not in the rows, where an earlier release would take a fourth item for damage
+        pages[0]["coo"] = pages[1]["coo"] = coo
     layouts: dict[tuple[int, int], int] = {}
     for order, spec in enumerate(manifest.arrays):
         number = _page_of(spec.name, count)
@@ -91,6 +95,7 @@ def open_indexed(source: ByteSource, verify: bool, only: str | None = None) -> D
         uuid, attrs, ragged = first["uuid"], Attrs.from_json(first), dict(first["ragged"])
         index = _Index(source, texts if len(texts) > 1 else [b"", *texts], uuid, verify)
         sparse = {name: SparseSpec.parse(*row) for name, row in first.get("sparse", {}).items()}
+        sparse |= {name: sparse[name]._replace(is_coo=True) for name in first.get("coo", ())}
         sharded = tuple(map(ShardedSpec.from_json, first.get("sharded", ())))
         xarray = dict(first.get("xarray", {}))
         if len(texts) == 1:
