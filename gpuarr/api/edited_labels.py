@@ -1,12 +1,14 @@
 """The arrays' dims and attributes, in a file that is open to be changed."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpuarr.api.committing import CheckedAttrs, storable
 from gpuarr.api.dims import check_lengths
 from gpuarr.changing.edits import Edits
-from gpuarr.formats.labels import Labels
+from gpuarr.formats.labels import Labels, beside, no_labels
 from gpuarr.formats.manifest import check_attrs, check_dims, same_attrs
 from gpuarr.layout.grid import Shape
 
@@ -20,6 +22,9 @@ class EditedLabels:
         self._edits, self._next = edits, edits.editor.next_labels
         self._known: dict[str, Labels] = {}  # with what other programs changed
         self._in_use: dict[str, CheckedAttrs] = {}
+        self._users: dict[str, dict[str, None]] = defaultdict(dict)  # of each dimension
+        for name, labels in list(self._next.items()):
+            self._set_next(name, labels)
 
     def get(self, name: str) -> Labels:
         labels = self._settled(name)
@@ -45,15 +50,10 @@ class EditedLabels:
 
     def check_dims(self, name: str, labels: Labels, shape: Shape, shape_of: ShapeOf) -> None:
         """Against one other array for each dimension, so that labelling many stays quick."""
-        wanted, others = set(labels.dims or ()) - {None}, {}
-        group = name.rpartition("/")[0]
-        for other, each in reversed(self._next.items()):
-            if not wanted:
-                break
-            is_beside = other != name and other.rpartition("/")[0] == group
-            if is_beside and not wanted.isdisjoint(each.dims or ()):
-                others[other] = each
-                wanted -= set(each.dims or ())
+        others = {}
+        for path in _dimensions(name, labels):
+            users = (other for other in reversed(self._users[path]) if other != name)
+            others |= {other: self._next[other] for other in itertools.islice(users, 1)}
         shapes = {other: shape_of(other) for other in others} | {name: shape}
         check_lengths(others | {name: labels}, shapes, [name])
 
@@ -63,8 +63,9 @@ class EditedLabels:
             self._edits.changed = True
 
     def remove(self, name: str) -> None:
-        for each in (self._next, self._known, self._in_use):
-            each.pop(name, None)
+        self._set_next(name, no_labels())
+        self._known.pop(name, None)
+        self._in_use.pop(name, None)
 
     def have_changed(self) -> bool:
         return not all(same_attrs(a, self._known[n].attrs) for n, a in self._in_use.items())
@@ -94,6 +95,18 @@ class EditedLabels:
         return self._known[name]
 
     def _keep(self, name: str, labels: Labels) -> None:
-        self._known[name] = self._next[name] = labels
-        if not labels:
-            del self._next[name]
+        self._known[name] = labels
+        self._set_next(name, labels)
+
+    def _set_next(self, name: str, labels: Labels) -> None:
+        for path in _dimensions(name, self._next.pop(name, no_labels())):
+            self._users[path].pop(name, None)
+        for path in _dimensions(name, labels):
+            self._users[path][name] = None
+        if labels:
+            self._next[name] = labels
+
+
+def _dimensions(name: str, labels: Labels) -> list[str]:
+    """Each group has its own, so they are known by their paths."""
+    return [beside(name, dim) for dim in labels.dims or () if dim]

@@ -155,16 +155,15 @@ class EditedFile(Committer, File):
 
     def _attrs_of(self, array: Array) -> dict[str, Any]:
         with _while_open(weakref.ref(self)):
-            self._find(array)
-            return self._labels.attrs(array.name)
+            return self._labels.attrs(self._find(array).name)
 
     def _relabel(self, array: Array, **labels: Any) -> None:
         def step() -> None:
-            self._find(array)
+            name = self._find(array).name  # which may be tied to the one that it was asked by
             if "attrs" in labels:
-                self._labels.set_attrs(array.name, labels["attrs"])
+                self._labels.set_attrs(name, labels["attrs"])
             else:
-                self._labels.set_dims(array.name, labels["dims"], self._shape_of)
+                self._labels.set_dims(name, labels["dims"], self._shape_of)
 
         self._call(step)
 

@@ -231,6 +231,23 @@ def test_a_coordinate_that_another_program_adds_is_kept():
     np.testing.assert_array_equal(gpuarr.open(PATH)["y"], U[:, 1])
 
 
+def test_scales_that_h5py_gave_our_arrays_stay():
+    save({"u": U[:, 0], "v": U, "t": U[:, 1], "other": U[0]}, None)
+    with h5py.File(PATH, "r+") as file:
+        for name in ("t", "other"):
+            file[name].make_scale(name)
+        file["u"].dims[0].attach_scale(file["t"])
+    with gpuarr.open(PATH, mode="r+") as file:
+        file["v"].dims = ("t", "x")
+        file.commit()
+        file["w"] = file["v"]
+        del file["w"]
+    assert netcdf_dims(PATH) == {"u": ("t",), "v": ("t", "x"), "t": ("t",), "other": ("other",)}
+    with gpuarr.open(PATH, mode="r+") as file:
+        del file["t"], file["u"]
+    assert netcdf_dims(PATH) == {"v": ("t", "x"), "other": ("other",)}
+
+
 @pytest.fixture
 def labelled(with_attrs):
     with_attrs(U, {f"n{n}": np.int8(n) for n in range(9)} | {"units": "mm"}, ("y", "x"))

@@ -1,6 +1,6 @@
 """What NetCDF's writers have built on a file's dimension scales, which a change must not break."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 
 import h5py
 from h5py import h5a, h5ds
@@ -12,7 +12,7 @@ Axis = tuple[str, int]  # a dataset's name, and one of its axes
 
 
 class Guests:
-    """A guest is another program's dataset that uses one of gpuarr's scales.
+    """A guest is a dataset that another program attached to one of gpuarr's scales.
 
     It refers to the scale by its address and by its number, so a number is never given out twice.
     """
@@ -26,7 +26,9 @@ class Guests:
     ) -> None:
         """Make it before anything is deleted."""
         paths = [path for path in scales if path in hdf5]
-        self.axes = {path: _find(hdf5, path, marks) for path in paths}
+        found = {path: _find(hdf5, path, marks, len(marks[path].get(USERS, ()))) for path in paths}
+        self.axes = {path: axes for path, axes in found.items() if axes}
+        self._seen = set(paths)
         links: list[bytes] = []
         hdf5.id.links.visit(links.append)
         others = (link for link in links if link.decode(errors="replace") not in own)
@@ -44,6 +46,19 @@ class Guests:
                 self._next_number += 1
         return self._numbers
 
+    def follow(self, hdf5: h5py.File, scales: Iterable[str], marks: Mapping[str, Marks]) -> None:
+        """With the next commit's. An array that becomes a scale may already be another program's."""
+        self.drop(marks)
+        for path in scales:
+            if path not in self._seen:
+                self._seen.add(path)
+                self.axes[path] = _find(hdf5, path, marks, 0)
+
+    def drop(self, names: Container[str]) -> None:
+        """Those that are deleted, or that gpuarr attaches itself from now on."""
+        remaining = ((p, [a for a in axes if a[0] not in names]) for p, axes in self.axes.items())
+        self.axes = {path: axes for path, axes in remaining if axes}
+
     def detach(self, hdf5: h5py.File, path: str) -> None:
         """Before a scale is deleted."""
         for guest, axis in self.axes.get(path, ()):
@@ -57,10 +72,10 @@ class Guests:
             hdf5[guest].dims[axis].attach_scale(hdf5[path])
 
 
-def _find(hdf5: h5py.File, path: str, marks: Mapping[str, Marks]) -> list[Axis]:
+def _find(hdf5: h5py.File, path: str, marks: Container[str], own_users: int) -> list[Axis]:
     scale, found = hdf5[path], list[Axis]()
     users = scale.attrs.get(USERS, ())
-    if len(users) <= len(marks[path].get(USERS, ())):
+    if len(users) <= own_users:
         return found
     for reference, axis in users:
         try:

@@ -32,11 +32,15 @@ def dense_shapes(manifest: Manifest) -> dict[str, Shape]:
 
 
 def plan_scales(
-    shapes: Mapping[str, Shape], labels: Mapping[str, Labels], is_free: Callable[[str, int], bool]
+    shapes: Mapping[str, Shape],
+    labels: Mapping[str, Labels],
+    is_free: Callable[[str, int], bool],
+    is_exempt: Callable[[str], bool] = lambda name: False,
 ) -> dict[str, list[tuple[str, int]]]:
     """In a group that has any dims, every axis gets a scale, as h5netcdf demands.
 
-    `is_free` tells whether a bare scale of some length can have a path.
+    `is_free` tells whether a bare scale of some length can have a path, and `is_exempt` whether
+    to leave alone an array that has no dims.
     """
     named = {name: each for name, each in labels.items() if each.dims and name in shapes}
     groups = {_group(name) for name in named}
@@ -63,6 +67,8 @@ def plan_scales(
     for name in sorted(members, key=lambda name: name.count("/")):
         leaf = name.rpartition("/")[2]
         dims = named[name].dims if name in named else (leaf,) if name in coordinates else None
+        if dims is None and is_exempt(name):
+            continue
         for axis, length in enumerate(shapes[name]):
             dim = dims[axis] if dims else None
             if dim is None:

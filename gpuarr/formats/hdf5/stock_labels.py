@@ -78,6 +78,8 @@ class StockLabels:
     def forget(self, hdf5: h5py.File, name: str) -> None:
         """Before an array is deleted. Its group may stay, so that loses the copies."""
         self._unlink(hdf5, name)
+        if self._found_guests is not None:
+            self._found_guests.drop({name})
         if name not in self._shapes:
             change_attrs(hdf5[name], self._copies(name, self.copied), {})
         for known in (self.copied, self._shapes, self._dtypes):
@@ -96,13 +98,19 @@ class StockLabels:
         if not (labels or self.copied or self._scales):
             return {}
         guests = self._guests(hdf5)
-        scales = plan_scales(self._shapes, labels, partial(self._is_free, hdf5))
+        scales = plan_scales(
+            self._shapes,
+            labels,
+            partial(self._is_free, hdf5),
+            partial(self._has_their_scales, hdf5),
+        )
         bare = lengths_of(scales, self._shapes)
         for path, axes in guests.axes.items():  # a dimension stays while a guest has it
             if axes and path not in scales and (path not in hdf5 or self.is_bare(hdf5, path)):
                 scales[path], bare[path] = [], hdf5[axes[0][0]].shape[axes[0][1]]
         self._update_bare(hdf5, bare)
         marks = marks_for(scales, bare, guests.numbers(scales))
+        guests.follow(hdf5, scales, marks)
         for name in {**self.copied, **labels, **self._marks, **marks}:
             old_marks, new_marks = self._marks.get(name, {}), marks.get(name, {})
             is_same = self._are_current(old_marks, new_marks)
@@ -129,11 +137,17 @@ class StockLabels:
             return True
         return path in self._bare and getattr(hdf5[path], "shape", None) == (length,)
 
+    def _has_their_scales(self, hdf5: h5py.File, name: str) -> bool:
+        """Whether another program has attached any to an array, or made it one."""
+        return name not in self._marks and (SCALES in hdf5[name].attrs or hdf5[name].is_scale)
+
     def _update_bare(self, hdf5: h5py.File, lengths: Mapping[str, int]) -> None:
         for path in self._bare - lengths.keys():
             if self.is_bare(hdf5, path):
                 self._delete_bare(hdf5, path)
-            self._marks.pop(path, None)
+            elif path not in hdf5 or path in self._shapes:  # another program deleted it
+                self._marks.pop(path, None)
+                self._gone.add(path)
         for path, length in lengths.items():
             if path not in hdf5:
                 create_dataset(hdf5.id, bare_spec(path, length))
