@@ -14,6 +14,7 @@ from bench.suites import (
     cloud,
     dask,
     disk_rate,
+    distributed,
     footprint,
     full,
     gpu,
@@ -41,6 +42,7 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
     "small": small.run,
     "many": many.run,
     "checkpoint": checkpoint.run,
+    "distributed": distributed.run,
     "cloud": cloud.run,
     "memory": footprint.run,
     "growth": growth.run,
@@ -61,6 +63,7 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
 SUITE_NEEDS = {
     "many": ("torch",),
     "checkpoint": ("torch",),
+    "distributed": ("torch",),
     "cloud": ("obstore", "zarr"),
     "matrix": ("scipy",),
     "pack": ("torch",),

@@ -34,14 +34,9 @@ def run(options: Options, report: Report) -> None:
     name = "wait=False: pause against a copy"
     report.targets.append(Target(name, ratio, 1.3, at_most=True, as_stated=not options.mib))
     del array
-    if not report.can_run(MODEL, "huggingface_hub", "safetensors"):
+    weights = weights_of_model(options, report)
+    if weights is None:
         return
-    try:
-        weights = state_dicts.model(MODEL)
-    except OSError as error:
-        report.note(f"Left out, as it could not be fetched ({type(error).__name__}): {MODEL}.")
-        return
-    weights = state_dicts.first(weights, options.mib) if options.mib else weights
     for dtype in ("bfloat16", "float32"):
         state, name = training_state(weights, getattr(torch, dtype)), f"SmolLM2 in {dtype}"
         _round_trips(name, state, options, report)
@@ -50,6 +45,18 @@ def run(options: Options, report: Report) -> None:
         f"Everything is in host memory. The state is that of {STEPS} AdamW steps on random "
         "gradients. gpuarr flushes its file, which leaves it out of the cache. torch.save does not."
     )
+
+
+def weights_of_model(options: Options, report: Report) -> Tensors | None:
+    """None, with a note, if it is out of reach."""
+    if not report.can_run(MODEL, "huggingface_hub", "safetensors"):
+        return None
+    try:
+        weights = state_dicts.model(MODEL)
+    except OSError as error:
+        report.note(f"Left out, as it could not be fetched ({type(error).__name__}): {MODEL}.")
+        return None
+    return state_dicts.first(weights, options.mib) if options.mib else weights
 
 
 def training_state(weights: Tensors, dtype: Any) -> dict[str, Any]:
