@@ -118,7 +118,7 @@ def batches_of(path, framework):
 
 
 def from_cupys_pool(from_dlpack):
-    def allocate(shape, dtype, gpu):
+    def allocate(shape, dtype, gpu, committed=True):
         array, memory = cuda.allocate(shape, dtype, gpu)
         return from_dlpack(array), memory
 
@@ -182,7 +182,7 @@ def test_a_given_tensor_is_used_after_the_work_on_torchs_stream(
 
 
 def test_a_jax_batch_outlasts_the_kernels_that_released_it(path, cupy, jax, reads_right, undo):
-    def lend(array, gpu):
+    def lend(array, gpu, committed=True):
         lent = cupy.asarray(array)
         cupy.cuda.get_current_stream().synchronize()
         return jax.dlpack.from_dlpack(lent)
