@@ -66,7 +66,7 @@ def labels_brought(name: str, value: Any) -> Labels:
         known = netcdf.dimension_names(value, partial(name_in, value)) or None
         return labels_from(value.name or name, value.ndim, hdf5_attrs.of_h5py_object(value), known)
     if intake.is_a(value, "zarr.Array"):
-        from gpuarr.formats.zarr.reading import ZarrArray
+        from gpuarr.formats.foreign.zarr import ZarrArray
 
         array = ZarrArray("the Zarr store", name, value)
         return Labels(array.dims(), array.attrs())

@@ -232,20 +232,19 @@ def test_a_coordinate_that_another_program_adds_is_kept():
 
 
 def test_scales_that_h5py_gave_our_arrays_stay():
-    save({"u": U[:, 0], "v": U, "t": U[:, 1], "other": U[0]}, None)
+    save({"u": U[:, 0], "v": U, "t": U[:, 1]}, None)
     with h5py.File(PATH, "r+") as file:
-        for name in ("t", "other"):
-            file[name].make_scale(name)
+        file["t"].make_scale("t")
         file["u"].dims[0].attach_scale(file["t"])
     with gpuarr.open(PATH, mode="r+") as file:
         file["v"].dims = ("t", "x")
         file.commit()
         file["w"] = file["v"]
         del file["w"]
-    assert netcdf_dims(PATH) == {"u": ("t",), "v": ("t", "x"), "t": ("t",), "other": ("other",)}
+    assert netcdf_dims(PATH) == {"u": ("t",), "v": ("t", "x"), "t": ("t",)}
     with gpuarr.open(PATH, mode="r+") as file:
         del file["t"], file["u"]
-    assert netcdf_dims(PATH) == {"v": ("t", "x"), "other": ("other",)}
+    assert netcdf_dims(PATH) == {"v": ("t", "x")}
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ class Guests:
         return self._numbers
 
     def follow(self, hdf5: h5py.File, scales: Iterable[str], marks: Mapping[str, Marks]) -> None:
-        """With the next commit's. An array that becomes a scale may already be another program's."""
+        """Given the next commit's. Another program may have made an array a scale before."""
         self.drop(marks)
         for path in scales:
             if path not in self._seen:
