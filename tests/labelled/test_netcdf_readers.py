@@ -1,0 +1,47 @@
+"""A colleague without gpuarr sees named dimensions, coordinates, times and text."""
+
+import datetime
+
+import hdf5plugin  # noqa: F401 (it gives h5netcdf the filter)
+import numpy as np
+import pytest
+
+import gpuarr
+from tests.labelled.samples import weather, xr
+
+netcdf = pytest.importorskip("netCDF4")
+pytest.importorskip("h5netcdf")
+
+# netCDF4 has an HDF5 library of its own, which finds the filter only through the environment.
+READERS = [("h5netcdf", "auto"), ("netcdf4", "gzip")]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.h5"
+
+
+@pytest.mark.parametrize(("engine", "codec"), READERS)
+def test_xarrays_other_engines(path, engine, codec):
+    gpuarr.save(weather(), path, codec=codec)
+    xr.testing.assert_identical(xr.load_dataset(path, engine=engine), weather())
+    gpuarr.save(gpuarr.open(path), path, codec=codec)
+    xr.testing.assert_identical(xr.load_dataset(path, engine=engine), weather())
+    gpuarr.save(weather()["t"], path, codec=codec)
+    xr.testing.assert_identical(xr.load_dataarray(path, engine=engine), weather()["t"])
+
+
+def test_netcdf4_by_itself(path):
+    dataset = weather().assign(due=("y", np.array(["2030-01-01", "NaT"], "M8[s]")))
+    gpuarr.save(dataset, path, codec="gzip")
+    with netcdf.Dataset(path) as file:
+        assert file["t"].dimensions == ("time", "y", "x")
+        assert file["x"][:].tolist() == ["Zürich", "Oslo", "東京"]
+        assert (file.title, file["height"].units) == ("Väder", "m")
+        dates = {
+            name: netcdf.num2date(file[name][:], file[name].units, file[name].calendar).tolist()
+            for name in ("time", "due", "model_day")
+        }
+    assert dates["time"][1] == datetime.datetime(2020, 1, 2, 6)
+    assert dates["due"] == [datetime.datetime(2030, 1, 1), None]
+    assert dates["model_day"] == dataset["model_day"].values.tolist()
