@@ -140,7 +140,11 @@ class _Reader:
         if self._stored.uuid is None:
             attrs = self._stored.group_attrs(group) if group else self._stored.attrs
             warn_of(attrs.omissions)
-            return attrs
+            if "_NCProperties" not in self._stored.attrs:
+                return attrs
+            from gpuarr.formats.foreign.hdf5 import netcdf  # imports h5py
+
+            return netcdf.tidy(attrs)
         warn_of(self._stored.attrs.omissions)
         typed = {}
         for name, value in self._stored.attrs.typed().items():

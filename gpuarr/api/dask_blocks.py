@@ -3,6 +3,7 @@
 All the arrays are computed together, so whatever they share is computed once.
 """
 
+import bisect
 import itertools
 import math
 from collections import defaultdict
@@ -40,20 +41,35 @@ def as_memory(array: Any) -> LazyArray:
 
 def chunks_for(array: Any, default_chunks: Callable[[Shape], Shape]) -> Shape:
     """Chunks that follow the blocks, since others could each need a part of every block."""
-    item_bytes = array.dtype.itemsize
+    shape, item_bytes = array.shape, array.dtype.itemsize
     block = tuple(max(1, extent) for extent in array.chunksize)
     if math.prod(block) * item_bytes <= CHUNK_BYTES:
-        chunks = Grid(array.shape, block, item_bytes).whole_chunks(CHUNK_BYTES)
-    else:
-        chunks = tuple(map(_dividing, block, default_chunks(block)))
-    return trim_to_blocks(array.shape, chunks, item_bytes)
+        wanted = Grid(shape, block, item_bytes).whole_chunks(CHUNK_BYTES)
+        return trim_to_blocks(shape, wanted, item_bytes)
+    wanted = tuple(map(min, default_chunks(block), block))
+
+    def is_usable(chunks: Shape) -> bool:
+        has_fair_size = CHUNK_BYTES // 64 <= math.prod(chunks) * item_bytes <= 8 * CHUNK_BYTES
+        return has_fair_size and trim_to_blocks(shape, chunks, item_bytes) == chunks
+
+    # A chunk that spans two blocks makes Dask keep both.
+    within_blocks = itertools.product(*map(_dividing, array.chunks, wanted))
+    return min(
+        filter(is_usable, within_blocks),
+        key=lambda chunks: abs(math.log(math.prod(chunks) / math.prod(wanted))),
+        default=trim_to_blocks(shape, wanted, item_bytes),
+    )
 
 
-def _dividing(whole: int, part: int) -> int:
-    """A part that goes into the whole evenly, if there is one near this one."""
-    fewest = math.ceil(whole / part)
-    even = (whole // count for count in range(fewest, 2 * fewest) if whole % count == 0)
-    return next(even, part)
+def _dividing(lengths: Shape, wanted: int) -> set[int]:
+    """The nearest extents, below and above, that go evenly into all blocks but the last."""
+    common = math.gcd(*lengths[:-1])
+    if common % wanted == 0:
+        return {wanted}
+    small = [n for n in range(1, math.isqrt(common) + 1) if common % n == 0]
+    divisors = sorted({*small, *(common // n for n in small)})
+    at = bisect.bisect(divisors, wanted)
+    return set(divisors[at - 1 : at + 1])
 
 
 def write_blocks(arrays: list[Any], specs: list[ArraySpec], sink: ChunkSink, call: Call) -> None:

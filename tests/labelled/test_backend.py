@@ -36,7 +36,7 @@ def test_only_what_is_selected_is_read(path, reads):
         assert {name for name, _ in reads} == {"time", "x"}
         assert "wet" not in dataset
         reads.clear()
-        assert dataset["t"].sel(x="Oslo", time="2020-01-03").values.tolist() == [3.25, 4]
+        assert dataset["t"].sel(x="Oslo", time="2020-01-03T00").values.tolist() == [3.25, 4]
         assert reads == [("t", (1, 2, 1))]
 
 

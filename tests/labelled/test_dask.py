@@ -8,6 +8,7 @@ import pytest
 
 import gpuarr
 from gpuarr.api import dask_blocks
+from gpuarr.layout.grid import plan_chunks
 from tests.labelled.samples import assert_whole, random_dataset, weather, xr
 
 dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
@@ -84,6 +85,18 @@ def test_few_blocks_are_alive_at_once(path, blocks, scheduler):
     np.testing.assert_array_equal(gpuarr.load(path, "cpu"), VALUES)
 
 
+@pytest.mark.parametrize(
+    "blocks", [(37, 512, 512), (101, 203, 197), ((365, 366, 293), 512, 512), (1024, 64, 64)]
+)
+def test_default_chunks_do_not_span_large_blocks(blocks, monkeypatch):
+    monkeypatch.undo()
+    array = da.empty((1024, 512, 512), chunks=blocks, dtype="f4")
+    chunks = dask_blocks.chunks_for(array, lambda shape: plan_chunks(shape, 4, 4 << 20)[0])
+    assert 64 << 10 <= 4 * np.prod(chunks) <= 32 << 20
+    for lengths, extent in zip(array.chunks, chunks, strict=True):
+        assert not any(length % extent for length in lengths[:-1])
+
+
 def test_a_background_save_with_no_room_for_a_copy(path, monkeypatch):
     monkeypatch.setattr("gpuarr.devices.host.fits", lambda size: False)
     source = Source()
@@ -122,7 +135,9 @@ def test_blocks_on_a_gpu(cupy, path):
 def test_a_cluster_reads_the_file_and_computes_for_a_save(path):
     distributed = pytest.importorskip("distributed")
     gpuarr.save(weather(), path, chunks={"time": 1})
-    options = {"processes": False, "n_workers": 1, "dashboard_address": None, "host": "127.0.0.1"}
+    options = {"processes": False, "n_workers": 1, "protocol": "tcp", "host": "127.0.0.1"}
+    options |= {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    options["local_directory"] = str(path.parent)
     with distributed.Client(**options), xr.open_dataset(path, engine="gpuarr", chunks={}) as data:
         assert data["t"].chunks == ((1, 1, 1, 1), (2,), (3,))
         kept = data["t"].persist()

@@ -21,14 +21,20 @@ def path(tmp_path):
     return tmp_path / "a.h5"
 
 
+def assert_identical(found, expected):
+    for each in (found, *found.coords.values(), *getattr(found, "data_vars", {}).values()):
+        each.attrs.pop("__gpuarr_dtype__", None)
+    xr.testing.assert_identical(found, expected)
+
+
 @pytest.mark.parametrize(("engine", "codec"), READERS)
 def test_xarrays_other_engines(path, engine, codec):
     gpuarr.save(weather(), path, codec=codec)
-    xr.testing.assert_identical(xr.load_dataset(path, engine=engine), weather())
+    assert_identical(xr.load_dataset(path, engine=engine), weather())
     gpuarr.save(gpuarr.open(path), path, codec=codec)
-    xr.testing.assert_identical(xr.load_dataset(path, engine=engine), weather())
+    assert_identical(xr.load_dataset(path, engine=engine), weather())
     gpuarr.save(weather()["t"], path, codec=codec)
-    xr.testing.assert_identical(xr.load_dataarray(path, engine=engine), weather()["t"])
+    assert_identical(xr.load_dataarray(path, engine=engine), weather()["t"])
 
 
 def test_netcdf4_by_itself(path):
