@@ -140,11 +140,7 @@ class _Reader:
         if self._stored.uuid is None:
             attrs = self._stored.group_attrs(group) if group else self._stored.attrs
             warn_of(attrs.omissions)
-            if "_NCProperties" not in self._stored.attrs:
-                return attrs
-            from gpuarr.formats.foreign.hdf5 import netcdf  # imports h5py
-
-            return netcdf.tidy(attrs)
+            return attrs
         warn_of(self._stored.attrs.omissions)
         typed = {}
         for name, value in self._stored.attrs.typed().items():

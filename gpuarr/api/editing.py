@@ -190,8 +190,8 @@ class EditedFile(Committer, File):
         if name in self and isinstance(value, Array) and value._stored() is self._open().get(name):
             return
         self._refuse_tied(name)
-        contents = planning.Contents()
-        contents.add(name, value)
+        contents = planning.Contents(text_as_characters=False)
+        contents.add(name, intake.unlabelled(value))
         attrs = self._attrs_brought(name, value, contents)
         more = contents.plan(self._format, Compression(), None, False, {})
         with self._edits.looking() as editor:

@@ -4,10 +4,11 @@ What dims and attributes cannot say goes into notes in the manifest, which `xarr
 docs/format.md lists them.
 """
 
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray
@@ -18,11 +19,19 @@ from gpuarr.api import dask_blocks
 from gpuarr.api.planning import Contents
 from gpuarr.api.typed_attrs import split_attrs, to_note
 from gpuarr.api.xarray_values import coarsened, is_dask, to_store
-from gpuarr.devices import host
+from gpuarr.devices import host, intake
 from gpuarr.devices.memory import LazyArray, as_one_row
 from gpuarr.engines.spec import Compression, plan_array
 from gpuarr.errors import naming
-from gpuarr.formats.manifest import LONE_NAME, Manifest, check_array_names, check_attrs
+from gpuarr.formats.labels import Labels
+from gpuarr.formats.manifest import (
+    DTYPE_ATTRIBUTE,
+    LONE_NAME,
+    MANIFEST_NAME,
+    Manifest,
+    check_array_names,
+    check_attrs,
+)
 from gpuarr.formats.registry import Format
 from gpuarr.formats.writing import Builder
 from gpuarr.layout.grid import Shape
@@ -34,41 +43,71 @@ from gpuarr.pipeline.write import write_all
 UNNAMED, NAME_ATTRIBUTE = "__xarray_dataarray_variable__", "__xarray_dataarray_name__"
 
 
+class _Group(NamedTuple):
+    variables: dict[str, xarray.Variable]
+    coordinates: list[str]  # of those variables
+    indexes: list[Any]  # notes on those that xarray would not make by itself
+
+
 class XarrayContents(Contents):
-    def __init__(self, x: Any, format: Format, path: object, wait: bool) -> None:
+    def __init__(self, format: Format, wait: bool) -> None:
         super().__init__()
+        self._format, self._wait = format, wait
         self._attrs: dict[str, Any] = {}
         self._dask: dict[str, Any] = {}
         self._dims: dict[str, tuple[Any, ...]] = {}  # of the arrays that are not coordinates
         self._aliases: dict[Any, str] = {}
-        self._format, self._main = format, None
-        self.xarray = notes = dict[str, Any](groups={})
-        if isinstance(x, xarray.Variable):
-            x = xarray.DataArray(x)
-        self.is_lone = isinstance(x, xarray.DataArray) and not x.coords
-        if not (self.is_lone or format.holds_mappings):
+        self._lists: set[str] = set()  # `load` gives their flat objects as it does without xarray
+        self.xarray = {"groups": {}}
+
+    @property
+    def is_lone(self) -> bool:
+        return self.names == [self.xarray.get("main")]
+
+    def add_whole(self, x: Any, path: object) -> None:
+        x = xarray.DataArray(x) if isinstance(x, xarray.Variable) else x
+        is_array = isinstance(x, xarray.DataArray)
+        if not self._format.holds_mappings and (not is_array or x.coords):
             raise ValueError(
                 f"{path}: a .b2nd file holds one array, so no Dataset and no coordinates. Save it "
                 "as .h5, or give x.variable for a DataArray without its coordinates."
             )
-        if not wait and _can_compute(x):
-            x = x.compute()  # which is the copy that a background save needs
-        if isinstance(x, xarray.DataArray):
-            self._main = UNNAMED if LONE_NAME in {*x.coords, *x.dims} else LONE_NAME
-            notes |= {"main": self._main, "name": to_note({"name": x.name})}
-            self._aliases[x.name] = self._main
-            for_others = {NAME_ATTRIBUTE: x.name} if isinstance(x.name, str) else {}
-            self._add_group("", x.to_dataset(name=self._main), for_others)
+        (x,) = self._computed_for_background([x])
+        if is_array:
+            main = UNNAMED if LONE_NAME in {*x.coords, *x.dims} else LONE_NAME
+            self.xarray = {**self.xarray, "main": main, "name": to_note({"name": x.name})}
+            self._aliases[x.name], self._lists = main, {main}
+            added = {NAME_ATTRIBUTE: x.name} if isinstance(x.name, str) else {}
+            self._add_group("", _take_apart(x.to_dataset(name=main)), {}, added)
         elif isinstance(x, xarray.DataTree):
-            for group, node in x.subtree_with_keys:
-                self._add_group("" if node is x else group, node.to_dataset(inherit=node is x), {})
+            for name, node in x.subtree_with_keys:
+                group = _take_apart(node.to_dataset(inherit=node is x))
+                self._add_group("" if node is x else name, group, node.attrs, {})
         else:
-            self._add_group("", x, {})
-        if len(set(self.names)) < len(self.names):
-            raise ValueError("a variable with a slash in its name clashes with a group: rename it")
+            self._add_group("", _take_apart(x), x.attrs, {})
         check_array_names(self.names)
-        if self.ragged and not format.holds_mappings:
+        if self.ragged and not self._format.holds_mappings:
             raise ValueError(f"{path}: a .b2nd file cannot hold ragged rows. Save them as .h5.")
+
+    def add_among(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Add a mapping's DataArrays, with their coordinates beside them. Returns the rest."""
+        rest = {name: value for name, value in values.items() if not intake.is_xarray(value)}
+        names = [name for name in values if name not in rest]
+        arrays = self._computed_for_background([xarray.DataArray(values[name]) for name in names])
+        groups: dict[str, _Group] = {}
+        for name, array in zip(names, arrays, strict=True):
+            path, _, leaf = name.rpartition("/")
+            with naming(name.__repr__):
+                _merge(groups.setdefault(path, _Group({}, [], [])), leaf, array)
+        self._lists = set(names)
+        for path, group in groups.items():
+            for leaf in group.coordinates:
+                name = f"{path}/{leaf}" if path else leaf
+                if name in rest and not _has_values(group.variables[leaf], rest.pop(name)):
+                    raise _clash(leaf)
+            self._add_group(path, group, {}, {})
+        check_array_names([*self.names, *rest])
+        return rest
 
     def file_attrs(self, given: Any) -> dict[str, Any]:
         """With the given ones over them. A given None leaves one out."""
@@ -76,20 +115,17 @@ class XarrayContents(Contents):
         dropped = {name for name in given if given[name] is None and name in self._attrs}
         return {name: value for name, value in (self._attrs | given).items() if name not in dropped}
 
-    def name_axes(self, dims: Any) -> None:
-        if dims is not None:
-            raise ValueError("an xarray object has its own dims: drop dims=, or use its rename()")
-
     def plan(
         self, format: Format, how: Any, chunks: Any, lone: bool, attrs: dict[str, Any]
     ) -> Manifest:
         how = replace(how, named=self._by_stored_name(how.named))
-        chunks = self._chunks_by_name(chunks)
-        for name, array in self._dask.items():
-            if chunks.get(name) is None and array.ndim and array.size:
-                default = partial(_default_chunks, name, array.dtype, format, how.common.lossless())
-                extents = dask_blocks.chunks_for(array, default)
-                chunks[name] = extents[: len(self.shape_of(name))]
+        if chunks is None or isinstance(chunks, Mapping):
+            chunks = self._chunks_by_name(chunks or {})
+            for name, array in self._dask.items():
+                if chunks.get(name) is None and array.ndim and array.size:
+                    default = partial(_default_chunks, array.dtype, format, how.common.lossless())
+                    extents = dask_blocks.chunks_for(array, default)
+                    chunks[name] = extents[: len(self.shape_of(name))]
         return super().plan(format, how, chunks, lone, attrs)
 
     def _write_parts(self, manifest: Manifest, builder: Builder, call: Call) -> None:
@@ -104,10 +140,15 @@ class XarrayContents(Contents):
             arrays = [self._dask[spec.name] for spec in computed]
             dask_blocks.write_blocks(arrays, computed, builder, call)
 
-    def _chunks_by_name(self, chunks: Any) -> dict[str, Any]:
-        """A mapping may name dimensions, as in xarray. Anything else is for each data variable."""
-        if not isinstance(chunks, Mapping):
-            return {} if chunks is None else dict.fromkeys(self._dims, chunks)
+    def _computed_for_background(self, objects: list[Any]) -> list[Any]:
+        """A background save needs a copy. Without room for one, it is not in the background."""
+        dask = sys.modules.get("dask")
+        if self._wait or dask is None or not host.fits(2 * sum(x.nbytes for x in objects)):
+            return objects
+        return list(dask.compute(*objects))
+
+    def _chunks_by_name(self, chunks: Mapping[str, Any]) -> dict[str, Any]:
+        """It may name dimensions, as in xarray."""
         known = {dim for dims in self._dims.values() for dim in dims}
         lengths = {dim: n for dim, n in chunks.items() if dim in known and np.ndim(n) == 0}
         by_dims = {
@@ -122,13 +163,10 @@ class XarrayContents(Contents):
         aliases = {n: stored for n, stored in self._aliases.items() if n not in self.names}
         return {aliases.get(name, name): value for name, value in options.items()}
 
-    def _add_group(self, group: str, dataset: xarray.Dataset, added: dict[str, Any]) -> None:
-        prefix = f"{group}/" if group else ""
-        for name in (*dataset.variables, *dataset.dims):
-            if not isinstance(name, str):
-                raise TypeError(f"{name!r} is not a string, so it cannot be a name: use rename()")
-        variables, indexes = _without_indexes(dataset)
-        coordinates = [str(name) for name in dataset.coords if name in variables]
+    def _add_group(
+        self, path: str, group: _Group, attrs: Mapping[Any, Any], added: dict[str, Any]
+    ) -> None:
+        prefix, (variables, coordinates, indexes) = f"{path}/" if path else "", group
         listed = _coordinate_lists(variables, coordinates)
         coarse = _coarse_times(variables, coordinates)
         for name, variable in variables.items():
@@ -141,15 +179,16 @@ class XarrayContents(Contents):
                 notes["name"] = name
             with naming(name.__repr__):
                 self._add_variable(prefix + name, coarse.get(name, variable), listed[name], notes)
-        attrs, notes = _attrs_and_notes(dataset.attrs, added, listed[""])
-        self._attrs |= {f"{prefix}{n}" if group else n: value for n, value in attrs.items()}
-        self.xarray["groups"][group] = {**notes, "indexes": indexes} if indexes else notes
+        attrs, notes = _attrs_and_notes(attrs, added, listed[""])
+        self._attrs |= {f"{prefix}{n}" if path else n: value for n, value in attrs.items()}
+        self.xarray["groups"][path] = {**notes, "indexes": indexes} if indexes else notes
 
     def _add_variable(
         self, name: str, variable: xarray.Variable, coordinates: list[str], notes: dict[str, Any]
     ) -> None:
-        # `load` gives a DataArray's flat objects as a list, as it does without xarray.
-        is_list = name == self._main and variable.ndim == 1 and variable.dtype.kind in "OT"
+        if name in self.parts or name in self.ragged:
+            raise ValueError("another group has a variable with the same path: rename one")
+        is_list = name in self._lists and variable.ndim == 1 and variable.dtype.kind in "OT"
         stored = to_store(variable, keep_text=is_list or not self._format.holds_mappings)
         if is_dask(stored.values):
             self._dask[name] = stored.values
@@ -170,18 +209,14 @@ class XarrayContents(Contents):
         self.label(name, variable.dims, attrs, notes | attr_notes)
 
 
-def _can_compute(x: Any) -> bool:
-    """Whether it has Dask arrays, and there is room for them beside a copy."""
-    nodes = x.subtree if isinstance(x, xarray.DataTree) else [x]
-    datasets = (n.to_dataset(name=UNNAMED) if isinstance(n, xarray.DataArray) else n for n in nodes)
-    has_dask = any(v.chunks is not None for each in datasets for v in each.variables.values())
-    return has_dask and host.fits(2 * x.nbytes)
+def labels_alone(x: Any) -> Labels:
+    """Of a DataArray or a Variable whose values are stored as they are."""
+    attrs, notes = _attrs_and_notes(x.attrs, {}, [])
+    return Labels(x.dims or None, check_attrs(attrs), {"dtype": None, **notes})
 
 
-def _default_chunks(
-    name: str, dtype: np.dtype, format: Format, how: Compression, shape: Shape
-) -> Shape:
-    return plan_array(name, shape, dtype, format.encoding(shape, how), how, None).chunks
+def _default_chunks(dtype: np.dtype, format: Format, how: Compression, shape: Shape) -> Shape:
+    return plan_array("a Dask block", shape, dtype, format.encoding(shape, how), how, None).chunks
 
 
 def _dtype_name(variable: xarray.Variable) -> str | None:
@@ -196,6 +231,8 @@ def _attrs_and_notes(
     attrs: Mapping[Any, Any], added: Mapping[str, Any], coordinates: list[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """`added` are for NetCDF's readers. They take the place of the user's own of those names."""
+    # Another engine shows gpuarr's own bookkeeping among them.
+    attrs = {name: attrs[name] for name in attrs if name not in (MANIFEST_NAME, DTYPE_ATTRIBUTE)}
     if coordinates and "coordinates" not in attrs:
         added = {**added, "coordinates": " ".join(coordinates)}
     displaced = {name: attrs[name] for name in added if name in attrs}
@@ -204,8 +241,10 @@ def _attrs_and_notes(
     return {**values, **added}, {key: note for key, note in notes.items() if note}
 
 
-def _without_indexes(dataset: xarray.Dataset) -> tuple[dict[str, xarray.Variable], list[Any]]:
-    """The variables to store, and notes on the indexes that xarray would not make by itself."""
+def _take_apart(dataset: xarray.Dataset) -> _Group:
+    for name in (*dataset.variables, *dataset.dims):
+        if not isinstance(name, str):
+            raise TypeError(f"{name!r} is not a string, so it cannot be a name: use rename()")
     variables, notes = {str(name): each for name, each in dataset.variables.items()}, []
     for index, coordinates in dataset.xindexes.group_by_index():
         names = list(coordinates)
@@ -219,7 +258,30 @@ def _without_indexes(dataset: xarray.Dataset) -> tuple[dict[str, xarray.Variable
             )
         elif names != [index.dim]:
             notes.append({"coordinate": names[0]})
-    return variables, notes
+    return _Group(variables, [str(name) for name in dataset.coords if name in variables], notes)
+
+
+def _merge(group: _Group, name: str, array: xarray.DataArray) -> None:
+    more = _take_apart(array.to_dataset(name=UNNAMED))
+    for key, variable in [(name, more.variables.pop(UNNAMED)), *more.variables.items()]:
+        if key in group.variables and not group.variables[key].identical(variable):
+            raise _clash(key)
+        group.variables.setdefault(key, variable)
+    group.coordinates.extend([key for key in more.coordinates if key not in group.coordinates])
+    group.indexes.extend([note for note in more.indexes if note not in group.indexes])
+
+
+def _has_values(coordinate: xarray.Variable, value: Any) -> bool:
+    is_plain = isinstance(value, np.ndarray | list) and np.shape(value) == coordinate.shape
+    return is_plain and coordinate.equals(xarray.Variable(coordinate.dims, value))
+
+
+def _clash(coordinate: str) -> ValueError:
+    return ValueError(
+        f"the coordinate {coordinate!r} differs from another array of that name. Put each "
+        'DataArray in a group of its own, with names such as "a/values" and "b/values", or give '
+        "x.variable to leave its coordinates out."
+    )
 
 
 def _coordinate_lists(

@@ -43,7 +43,8 @@ _LEAST_CHUNK_BYTES = 1 << 10
 
 
 class Contents:
-    def __init__(self) -> None:
+    def __init__(self, text_as_characters: bool = True) -> None:
+        self._text_as_characters = text_as_characters  # which only a new file can declare
         self.names: list[str] = []
         self.parts: dict[str, Memory] = {}
         self.ragged: dict[str, str] = {}
@@ -85,7 +86,7 @@ class Contents:
     def add_stored(self, name: str, array: AnyArray, length: Shape = ()) -> None:
         """`length` holds a number of rows, to leave out any that were appended since."""
         self.names.append(name)
-        if isinstance(array, Text):
+        if isinstance(array, Text) and self._text_as_characters:
             self.text[name], array = array.length, array.characters
         if isinstance(array, StoredSparse):
             self._add_sparse(name, array.spec, list(map(self._lazy, array.parts)))

@@ -1,6 +1,7 @@
 """`gpuarr.save`."""
 
 import os
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -188,17 +189,17 @@ def save(
         abs_error,
     )
     if intake.is_xarray(x):
-        from gpuarr.api.from_xarray import XarrayContents  # imports xarray
-
-        labelled = XarrayContents(x, job.format, job.path, job.wait)
-        labelled.name_axes(dims)
+        if dims is not None:
+            raise ValueError("an xarray object has its own dims: drop dims=, or use its rename()")
+        labelled = _xarray_contents(job)
+        labelled.add_whole(x, job.path)
         return job.run(labelled, chunks, labelled.is_lone, labelled.file_attrs(attrs))
     contents, lone = Contents(), not intake.is_mapping(x)
     arrays = {LONE_NAME: x}
     if lone:
         contents.add(LONE_NAME, x)
     elif job.format.holds_mappings:
-        arrays = _add_all(contents, x)
+        contents, arrays = _take_all(x, job)
     if not job.format.holds_mappings and (contents.ragged or contents.sparse or not lone):
         raise ValueError(
             f"{job.path}: a .b2nd file holds one array. Save a mapping, ragged rows or a sparse "
@@ -209,9 +210,15 @@ def save(
     return job.run(contents, chunks, lone, attrs_to_save(x, attrs, used))
 
 
-def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns them, by the names that they got."""
-    values = dict(arrays.items())
+def _xarray_contents(job: Save) -> Any:
+    from gpuarr.api.from_xarray import XarrayContents  # imports xarray
+
+    return XarrayContents(job.format, job.wait)
+
+
+def _take_all(arrays: Mapping[str, Any], job: Save) -> tuple[Contents, dict[str, Any]]:
+    """With the arrays whose labels are still to be brought, by the names that they got."""
+    contents, values = Contents(), dict(arrays.items())
     if isinstance(arrays, File):
         matrices = {name for name, value in values.items() if isinstance(value, SparseArray)}
         values = beside_matrices(values, matrices)
@@ -224,7 +231,10 @@ def _add_all(contents: Contents, arrays: Mapping[str, Any]) -> dict[str, Any]:
             )
     is_a_copy = isinstance(values.get(TREE_NAME), Array)  # of a checkpoint
     check_array_names(values.keys() - {TREE_NAME} if is_a_copy else values)
+    if "xarray" in sys.modules and any(map(intake.is_xarray, values.values())):
+        labelled = _xarray_contents(job)
+        contents, values = labelled, labelled.add_among(values)
     for name, value in values.items():
         with naming(name.__repr__):
             contents.add(name, value)
-    return values
+    return contents, values

@@ -175,7 +175,7 @@ class Writer(Committer):
         batches, counts = {}, {}
         for name, value in rows.items():
             try:
-                batch = take_batch(value, table.row_types.get(name))
+                batch = take_batch(intake.unlabelled(value), table.row_types.get(name))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"cannot append to {name!r}: {error}") from None

@@ -11,6 +11,7 @@ from gpuarr import _native
 from gpuarr.datasets.columns import in_groups, load_rows
 from gpuarr.datasets.files import Member, open_members, shared_attrs
 from gpuarr.datasets.joined import Column, Joined, Rows
+from gpuarr.kinds.opening import labels_of
 from gpuarr.storage.location import Location
 
 _LABELS, _NAMES = "labels", "names"  # as `pack` calls them
@@ -123,9 +124,10 @@ class Contents:
 
 def _with_rows(member: Member) -> tuple[str, ...]:
     file = member.file._open()
-    if file.main is not None and member.file[file.main].shape:  # the others are its coordinates
-        return (file.main,)
-    return tuple(name for name in file.arrays if member.file[name].shape)
+    names = [name for name in file.arrays if member.file[name].shape]
+    if file.xarray:  # coordinates run along any axis
+        names = [name for name in names if "coordinate" not in labels_of(file, name).xarray]
+    return tuple(names)
 
 
 def _count_rows(member: Member, arrays: Sequence[str]) -> int:

@@ -54,19 +54,29 @@ def is_xarray(value: object) -> bool:
     return "xarray" in sys.modules and any(is_a(value, f"xarray.{kind}") for kind in _XARRAY)
 
 
-def lost_labels(value: Any) -> str | None:
+def lost_labels(value: Any, *, keeps_attrs: bool = False) -> str | None:
     """What taking only the values of an xarray object would leave out."""
-    if not any(is_a(value, f"xarray.{kind}") for kind in ("DataArray", "Dataset", "Variable")):
+    if not is_xarray(value):
         return None
     coordinates = list(getattr(value, "coords", ()))
-    parts = [f"coordinates {coordinates}"] * bool(coordinates) + ["attributes"] * bool(value.attrs)
+    parts = [f"coordinates {coordinates}"] if coordinates else []
+    parts += ["attributes"] if value.attrs and not keeps_attrs else []
     if not parts:
         return None
-    values = "each variable's data" if is_a(value, "xarray.Dataset") else "x.data"
+    values = "each variable's data" if isinstance(value, Mapping) else "x.data"
     return (
-        f"the {' and '.join(parts)} of an xarray object are left out. Give {values}, with each "
-        "coordinate's values as a further array, and attrs=x.attrs."
+        f"the {' and '.join(parts)} of an xarray object are left out. Store it whole with "
+        f"gpuarr.save, or give {values}, with each coordinate's values as a further array."
     )
+
+
+def unlabelled(value: Any) -> Any:
+    """A DataArray's values, for a caller that keeps its dims and attributes. Others as they are."""
+    if not is_xarray(value) or isinstance(value, Mapping):
+        return value
+    if message := lost_labels(value, keeps_attrs=True):
+        process.warn_user(message)
+    return value.data if cuda.is_cupy_array(value.data) else value.to_numpy()
 
 
 def warn_of_labels(value: Any) -> None:

@@ -23,7 +23,7 @@ def path(tmp_path):
 
 def assert_identical(found, expected):
     for each in (found, *found.coords.values(), *getattr(found, "data_vars", {}).values()):
-        each.attrs.pop("__gpuarr_dtype__", None)
+        each.attrs = {n: value for n, value in each.attrs.items() if not n.startswith("__gpuarr")}
     xr.testing.assert_identical(found, expected)
 
 
@@ -35,6 +35,12 @@ def test_xarrays_other_engines(path, engine, codec):
     assert_identical(xr.load_dataset(path, engine=engine), weather())
     gpuarr.save(weather()["t"], path, codec=codec)
     assert_identical(xr.load_dataarray(path, engine=engine), weather()["t"])
+
+
+def test_what_another_engine_opened_is_saved_again(path):
+    gpuarr.save(weather(), path)
+    gpuarr.save(xr.load_dataset(path, engine="h5netcdf"), path)
+    xr.testing.assert_identical(xr.load_dataset(path, engine="gpuarr"), weather())
 
 
 def test_netcdf4_by_itself(path):

@@ -182,8 +182,8 @@ def test_a_copy_is_unpacked_once(path, how):
         gpuarr.save(gpuarr.open(path), copy)
     with gpuarr.open(copy) as file:
         assert_identical(file["t"][...], expected)
-        assert file.attrs["t/units"] == "K"
-        assert not {"t/scale_factor", "t/add_offset", "t/_FillValue"} & file.attrs.keys()
+        assert file["t"].attrs["units"] == "K"
+        assert not {"scale_factor", "add_offset", "_FillValue"} & file["t"].attrs.keys()
 
 
 @pytest.mark.parametrize("sign", ["none", "Conventions", "scales in order", "gpuarr's own"])
@@ -227,4 +227,4 @@ def test_integers_are_never_rounded(path, large, capsys):
     assert main(["convert", str(copy), str(path.with_name("next.h5"))]) == 0
     with gpuarr.open(path.with_name("next.h5")) as file:
         assert_identical(file["id"][:], ids)
-        assert file.attrs["id/_FillValue"] == 2**60 + 1
+        assert file["id"].attrs["_FillValue"] == 2**60 + 1
