@@ -25,6 +25,8 @@ from gpuarr.reading.sparse import can_be_sparse, read_whole
 from gpuarr.reading.verifying import find_damage
 from gpuarr.storage.location import Where, locate
 
+_MOST_FINDINGS = 40  # in one message
+
 
 def load(
     path: Where,
@@ -145,6 +147,8 @@ def verify(
         findings += file.find_damage()
     if findings:
         advice = "" if file.uuid is None else IF_REWRITTEN
+        if len(findings) > _MOST_FINDINGS:
+            findings[_MOST_FINDINGS:] = [f"and {len(findings) - _MOST_FINDINGS} more"]
         raise CorruptFileError(
             f"{file.path} is damaged in {'; '.join(findings)}. gpuarr.open can still read the "
             f"rest.{advice}"

@@ -19,6 +19,7 @@ from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.declaration import create_dataset
 from gpuarr.formats.hdf5.editions import mask_for
 from gpuarr.formats.hdf5.last_chunks import hold_in_memory
+from gpuarr.formats.hdf5.library import opened
 from gpuarr.formats.hdf5.manifest_text import ManifestText
 from gpuarr.formats.hdf5.provenance import is_as_created, own_manifest
 from gpuarr.formats.hdf5.snapshot import Snapshot
@@ -58,7 +59,7 @@ class Hdf5Appender:
         refusal = partial(cannot_continue, path, action=self._action)
         if not superblock.startswith(SIGNATURE) or declared_size(superblock) is None:
             raise refusal()
-        with reading.opened(Snapshot(self._locked.file)) as hdf5:
+        with opened(Snapshot(self._locked.file)) as hdf5:
             if (manifest := own_manifest(hdf5, path)) is None:
                 if MANIFEST_NAME in hdf5.attrs:
                     raise refusal("was copied or rebuilt by another program")

@@ -10,13 +10,14 @@ from h5py import h5d, h5s
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import StoredArray
-from gpuarr.formats.hdf5 import editions, reading
+from gpuarr.formats.hdf5 import editions
 from gpuarr.formats.hdf5.appending import Hdf5Appender, storable
 from gpuarr.formats.hdf5.attributes import change_attrs
 from gpuarr.formats.hdf5.bridge import Bridge
 from gpuarr.formats.hdf5.declaration import create_dataset, read_scalar
 from gpuarr.formats.hdf5.free_space import keep_free_space, reserve_for_metadata
 from gpuarr.formats.hdf5.last_chunks import hold_one
+from gpuarr.formats.hdf5.library import reporting_damage
 from gpuarr.formats.hdf5.scales import RESERVED_ATTRS
 from gpuarr.formats.hdf5.stock_copies import SPARSE_MARKS, sparse_marks
 from gpuarr.formats.labels import Labels, no_labels
@@ -111,7 +112,7 @@ class Hdf5Editor(Hdf5Appender):
     def labels(self, name: str) -> Labels:
         """As the file has them. From now on, what other programs changed counts as saved."""
         path, saved = self._locked.path, self._labels.copied.get(name, no_labels())
-        with reading.reporting_damage(path, f"the attributes of {name!r}"):
+        with reporting_damage(path, f"the attributes of {name!r}"):
             found = self._labels.read(self._hdf5, name, path, self._storage.size())
         attrs = storable(found.without(set(RESERVED_ATTRS) - saved.attrs.keys()))
         self._labels.copied[name] = labels = saved._replace(attrs=attrs)
@@ -188,7 +189,7 @@ class Hdf5Editor(Hdf5Appender):
         spec = self._specs[name]
         if not self._has_chunk(spec, index):
             return None
-        with reading.reporting_damage(self._locked.path, repr(name)):
+        with reporting_damage(self._locked.path, repr(name)):
             mask, data = self._dataset(name).read_direct_chunk(spec.grid.origin(index))
         if self._written_of(spec)[index]:  # HDF5's cache can still have the mask from before
             mask = editions.mask_for(self._edition)

@@ -1,8 +1,7 @@
 """Opening gpuarr's HDF5 files. h5py lists the chunks once; reads then bypass it and its lock."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,56 +12,30 @@ from h5py import h5a, h5d
 
 from gpuarr import interrupts
 from gpuarr.engines.spec import ArraySpec
-from gpuarr.errors import CorruptFileError, UnsupportedError
-from gpuarr.formats.arrays import Attrs, StoredArray, as_attrs
+from gpuarr.errors import CorruptFileError
+from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.contents import FEW_ARRAYS, Catalog, DenseFile, StoredFile, Unreadable
 from gpuarr.formats.frames import hdf5_framing
 from gpuarr.formats.hdf5 import editions
-from gpuarr.formats.hdf5.attributes import COMPLAINTS, file_attrs, read_manifest
-from gpuarr.formats.hdf5.bridge import Bridge
+from gpuarr.formats.hdf5.attributes import COMPLAINTS, read_manifest
 from gpuarr.formats.hdf5.declaration import hdf5_type, read_scalar
 from gpuarr.formats.hdf5.journal import Undone, find_journal, repair_if_possible
 from gpuarr.formats.hdf5.last_chunks import open_chunked, unfilled_chunks
+from gpuarr.formats.hdf5.library import opened, reporting_damage
 from gpuarr.formats.hdf5.provenance import own_manifest
 from gpuarr.formats.hdf5.snapshot import Snapshot, read_consistently
-from gpuarr.formats.hdf5.stock_labels import StockLabels, follow_scales
+from gpuarr.formats.hdf5.stock_changes import current_attrs, current_labels, damaged_labels
 from gpuarr.formats.hdf5.superblock import SUPERBLOCK_BYTES, has_extension, is_marked
-from gpuarr.formats.labels import Labels, no_labels
+from gpuarr.formats.labels import no_labels
 from gpuarr.formats.manifest import DTYPE_ATTRIBUTE, RESERVED_PREFIX, Manifest, damaged_metadata
 from gpuarr.formats.own_arrays import ChunkIndex, Chunks, open_scalar
 from gpuarr.layout.grid import Shape
 from gpuarr.storage.local import LocalFile
-from gpuarr.storage.source import ByteSource, faults_first
+from gpuarr.storage.source import ByteSource
 
 Arrays = Mapping[str, StoredArray | Unreadable]
 # Takes the saved arrays, `verify`, and a snapshot if it has other links. Gives saved and added.
 Amend = Callable[[ByteSource, Manifest, Arrays, bool, Snapshot | None], tuple[Arrays, Arrays]]
-
-
-@contextmanager
-def reporting_damage(path: str, part: str) -> Iterator[None]:
-    try:
-        yield
-    except COMPLAINTS as error:
-        if isinstance(error, OSError) and error.errno:  # from the system, not from HDF5
-            raise
-        if re.search("(family|multi|split|subfiling) (file )?driver should be used", str(error)):
-            raise UnsupportedError(
-                f"{path} is one part of an HDF5 file that is kept in several: join them with "
-                "h5repart"
-            ) from None
-        raise damaged_metadata(path, f"HDF5 cannot read {part} ({error})") from error
-
-
-@contextmanager
-def opened(snapshot: Snapshot) -> Iterator[h5py.File]:
-    with (
-        interrupts.deferred(),
-        faults_first(),
-        reporting_damage(snapshot.path, "its structure"),
-        Bridge(snapshot).open("r") as hdf5,
-    ):
-        yield hdf5
 
 
 @dataclass(frozen=True)
@@ -141,102 +114,13 @@ def open_own(file: ByteSource, verify: bool, amend: Amend) -> DenseFile | None:
         repair_if_possible(file, journal)
         if journal and journal.is_edit and find_journal(file) != journal:
             return open_own(file, verify, amend)  # so that the chunks need no patching
-    facts = manifest.lone, partial(_current_attrs, file, manifest), manifest.uuid, file.close
+    facts = manifest.lone, partial(current_attrs, file, manifest), manifest.uuid, file.close
     kinds: Any = {"ragged": manifest.ragged, "sharded": manifest.sharded, "sparse": manifest.sparse}
-    kinds["find_damage"] = partial(_damaged_labels, file, manifest)
+    kinds["find_damage"] = partial(damaged_labels, file, manifest)
     kinds["xarray"] = manifest.xarray
-    labels = cache(partial(_current_labels, file, manifest))
+    labels = cache(partial(current_labels, file, manifest))
     kinds["read_labels"] = lambda name: labels().get(name, no_labels())
     return StoredFile(file.path, "hdf5", arrays, *facts, added, **kinds, edition=manifest.edition)
-
-
-def _current_attrs(file: ByteSource, opened_with: Manifest) -> Attrs:
-    """Other programs' edits show. gpuarr's commits since the file was opened do not."""
-    first = as_attrs(opened_with.attrs)
-
-    def read(snapshot: Snapshot) -> Attrs:
-        with opened(snapshot) as hdf5:
-            latest = read_manifest(hdf5, file.path) or opened_with
-            return _edited(first, latest.attrs, file_attrs(hdf5, file.path, file.size(), latest))
-
-    try:
-        return read_consistently(file, read)
-    except CorruptFileError as error:
-        return _as_saved(first, error)
-
-
-def _current_labels(file: ByteSource, opened_with: Manifest) -> dict[str, Labels]:
-    """The same for every array at once, since each would parse the manifest again."""
-    sharded = {spec.name for spec in opened_with.sharded}
-    names = [name for name in opened_with.shapes if name not in sharded]
-    first = {name: opened_with.labels.get(name, no_labels()) for name in names}
-
-    def read(snapshot: Snapshot) -> dict[str, Attrs]:
-        found, file_bytes = {}, file.size()
-        with opened(snapshot) as hdf5:
-            latest = read_manifest(hdf5, file.path) or opened_with
-            stock = StockLabels(latest)
-            for name in first.keys() & latest.shapes.keys():
-                interrupts.check()
-                try:
-                    with reporting_damage(file.path, f"the attributes of {name!r}"):
-                        current = stock.read(hdf5, name, file.path, file_bytes)
-                    saved = latest.labels.get(name, no_labels()).attrs
-                    found[name] = _edited(first[name].attrs, saved, current)
-                except CorruptFileError as error:
-                    found[name] = _as_saved(first[name].attrs, error)
-        return found
-
-    try:
-        found = read_consistently(file, read)
-    except CorruptFileError as error:
-        found = {name: _as_saved(labels.attrs, error) for name, labels in first.items()}
-    return {
-        **opened_with.labels,
-        **{name: first[name]._replace(attrs=found[name]) for name in found},
-    }
-
-
-def _damaged_labels(file: ByteSource, opened_with: Manifest) -> list[str]:
-    """The copies for stock readers. Only this follows the scales' links into the global heap."""
-
-    def read(snapshot: Snapshot) -> list[str]:
-        findings = []
-        with opened(snapshot) as hdf5:
-            latest = read_manifest(hdf5, file.path) or opened_with
-            users = (name for axes in latest.scales.values() for name, _ in axes)
-            names = {*latest.labels, *latest.scales, *users} - {s.name for s in latest.sharded}
-            for name in sorted(names):
-                interrupts.check()
-                try:
-                    follow_scales(hdf5, name)
-                except COMPLAINTS as error:
-                    if isinstance(error, OSError) and error.errno:  # from the system, not from HDF5
-                        raise
-                    findings.append(
-                        f"the labels of {name!r} as other programs read them, which `gpuarr "
-                        "convert` writes anew"
-                    )
-        return findings
-
-    return read_consistently(file, read) if opened_with.labels else []
-
-
-def _edited(first: Attrs, saved: dict[str, Any], current: Attrs) -> Attrs:
-    """`first`, with the changes that lead from `saved` to `current`."""
-    attrs = first.without(saved.keys() - current.keys())
-    changed = {n: v for n, v in current.items() if n not in saved or v is not saved[n]}
-    attrs.update(changed)
-    attrs.omissions = current.omissions
-    attrs.dtypes = {name: dtype for name, dtype in first.dtypes.items() if name not in changed}
-    attrs.dtypes |= {name: dtype for name, dtype in current.dtypes.items() if name in changed}
-    return attrs
-
-
-def _as_saved(saved: Attrs, error: CorruptFileError) -> Attrs:
-    attrs = saved.copy()
-    attrs.omissions = (f"only the attributes that gpuarr saved can be read: {error}",)
-    return attrs
 
 
 def _open_later(
