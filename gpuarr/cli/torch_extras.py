@@ -18,27 +18,33 @@ class NumpyDtype:
 
     def __init__(self, code: str, *flags: Any) -> None:
         self.dtype = np.dtype(code)
-        if self.dtype.kind not in "biufcSU":
-            raise ValueError("not a dtype of numbers or text")
 
     def __setstate__(self, state: Any) -> None:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
 class NumpyArray:
-    """A pickle makes an array empty, and then gives it its values."""
+    """A pickle makes an array empty, and then gives it its values. Only plain ones are kept."""
 
     def __init__(self, *placeholders: Any) -> None:
-        self.values = np.empty(0)
+        self.values: np.ndarray | None = None
 
     def __setstate__(self, state: Any) -> None:
         _, shape, kind, is_fortran, data = state
+        if not _is_plain(kind):
+            return
         if len(shape) > limits.MAX_READ_RANK or math.prod(shape) * kind.dtype.itemsize != len(data):
             raise ValueError("its bytes do not fit its shape")
         self.values = np.ndarray(shape, kind.dtype, data, order="F" if is_fortran else "C")
 
 
-def _scalar(kind: NumpyDtype, data: bytes) -> Any:
+def _is_plain(kind: Any) -> bool:
+    return type(kind) is NumpyDtype and kind.dtype.kind in "biufcSU"
+
+
+def _scalar(kind: Any, data: bytes) -> Any:
+    if not _is_plain(kind):
+        return NumpyArray()
     if len(data) != kind.dtype.itemsize:
         raise ValueError("its bytes do not fit its dtype")
     return np.ndarray((), kind.dtype, data)[()]

@@ -109,7 +109,7 @@ def _is_tensor(value: Any) -> bool:
 
 def _take_apart(value: Any) -> tuple[tree.Leaf, Any] | None:
     if isinstance(value, torch_extras.NumpyArray):
-        return leaves.take_apart(value.values)
+        return leaves.take_apart(value.values)  # which is None for one of objects or records
     if not isinstance(value, TensorInFile):
         return leaves.take_apart(value)
     order = leaves.axis_order(value.shape, value.strides)

@@ -1,5 +1,6 @@
 """`gpuarr convert` on `.pt` files and checkpoints, and its lossy flags."""
 
+import argparse
 import os
 import pickle
 import tracemalloc
@@ -13,6 +14,7 @@ import pytest
 import gpuarr
 from tests.support.cli_runner import run  # noqa: F401
 from tests.support.samples import assert_same, block_spans, flip
+from tests.support.trees import assert_same_tree
 
 # ruff: noqa: F811
 
@@ -164,3 +166,62 @@ def test_a_pickle_cannot_move_a_tensor_after_it_was_checked(run, torch):
             data = good.read(name)
             bad.writestr(name, data[:-1] + moved if name.endswith("/data.pkl") else data)
     assert run("convert a.pt b.npy").failed_with("damaged")
+
+
+def test_what_training_scripts_put_beside_tensors(run, torch):
+    state = {
+        "best": [np.mean([0.5, 1.0]), np.float32(0.1), np.int64(3), np.bool_(True), np.str_("é")],
+        "args": argparse.Namespace(lr=0.1, data=Path("a/b")),
+        "rng": np.random.RandomState(0).get_state(),
+        "counts": np.arange(6, dtype=">i2").reshape(2, 3).T,
+        "shape": torch.Size([2]),
+    }
+    permitted = set(torch.serialization.get_safe_globals())
+    torch.save(state | {"links": (links := torch.eye(2).to_sparse())}, "a.pt")
+    assert run("convert a.pt b.h5").status == 0
+    loaded = gpuarr.checkpoint.load("b.h5")
+    torch.testing.assert_close(loaded.pop("links"), links)
+    assert_same_tree(loaded, state)
+    assert set(torch.serialization.get_safe_globals()) == permitted
+    torch.save({"objects": np.array([None]), "w": torch.ones(1)}, "a.pt")
+    assert run("convert a.pt c.h5").failed_with("state['objects'] is of type")
+    assert run("convert a.pt c.h5 --drop-attrs").status == 0
+
+
+@pytest.mark.parametrize("source", ["a.pt", "a.h5"])
+def test_a_name_picks_the_weights_as_transformers_wants_them(run, torch, source):
+    """`from_pretrained` opens the file with safetensors, and looks for the state dict's keys."""
+    safetensors = pytest.importorskip("safetensors")
+    w = torch.randn(3, 2).bfloat16()
+    model = {"wte.weight": w, "h.0.bias": torch.ones(2), "lm_head.weight": w}
+    state = {"ema": {"w": w}, "model": model, "step": 3}
+    torch.save(state | {"seen": {1}}, "a.pt")
+    gpuarr.checkpoint.save(state, "a.h5")
+    assert run(f"convert {source} model.safetensors --name model").status == 0
+    with safetensors.safe_open("model.safetensors", "pt") as file:
+        assert file.metadata() == {"format": "pt"}
+        found = {name: file.get_tensor(name) for name in file.offset_keys()}
+    torch.testing.assert_close(found, model, rtol=0, atol=0)
+    assert run(f"convert {source} b.h5 --name modle").failed_with("'ema', 'model', 'step'")
+
+
+def test_a_name_picks_any_part_as_a_checkpoint(run):
+    w = np.arange(3)
+    state = {"first": w, "run": {"model": {"a": w, "b": w}, "args": Path("x")}, "step": 3}
+    gpuarr.checkpoint.save(state, "a.h5", attrs={"note": "kept"})
+    assert run("convert a.h5 b.h5 --name run").status == 0
+    assert_same_tree(loaded := gpuarr.checkpoint.load("b.h5"), state["run"])
+    assert loaded["model"]["a"] is loaded["model"]["b"]
+    assert gpuarr.open("b.h5").attrs == {"note": "kept"}
+    assert run("convert a.h5 c.h5 --name first --name step").status == 0
+    assert_same_tree(gpuarr.checkpoint.load("c.h5"), {"first": w, "step": 3})
+    assert run("convert a.h5 d.npz --name run").failed_with("--drop-attrs")
+    assert run("convert a.h5 d.npz --name run --drop-attrs").status == 0
+    assert set(np.load("d.npz")) == {"model/a", "model/b"}
+
+
+def test_a_part_of_a_pt_file_never_loses_a_value_unasked(run, torch):
+    torch.save({"run": {"w": torch.ones(2), "seen": {1}}}, "a.pt")
+    assert run("convert a.pt b.h5 --name run").failed_with("['seen'] is of type set")
+    assert run("convert a.pt b.h5 --name run --drop-attrs").status == 0
+    assert list(gpuarr.open("b.h5")) == ["w"]
