@@ -50,7 +50,7 @@ class EditedLabels:
 
     def check_dims(self, name: str, labels: Labels, shape: Shape, shape_of: ShapeOf) -> None:
         """Against one other array for each dimension, so that labelling many stays quick."""
-        others = {}
+        others: dict[str, Labels] = {}
         for path in _dimensions(name, labels):
             users = (other for other in reversed(self._users[path]) if other != name)
             others |= {other: self._next[other] for other in itertools.islice(users, 1)}

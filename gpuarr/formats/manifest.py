@@ -106,24 +106,19 @@ class Manifest:
             identity = document["uuid"], document.get("edition", 0)
             if type(identity[1]) is not int or not 0 <= identity[1] < 1 << 24:
                 raise ValueError("its edition is impossible")
-            labels = {
-                name: Labels.from_json(e) for name, e in dict(document.get("labels", {})).items()
-            }
-            listed = dict(document.get("scales", {})).items()
-            scales = {path: [(name, axis) for name, axis in users] for path, users in listed}
-            more = labels, scales, dict(document.get("xarray", {}))
-            manifest = cls(arrays, lone, attrs, *identity, ragged, sharded, sparse, *more)
-            if labels or scales:
-                manifest._check_labels()
-            return manifest
+            return cls(arrays, lone, attrs, *identity, ragged, sharded, sparse)._labelled(document)
 
-    def _check_labels(self) -> None:
-        shapes = self.shapes
-        for name, labels in self.labels.items():
-            check_dims(labels.dims, len(shapes[name]), name)
-        for users in self.scales.values():
+    def _labelled(self, document: dict[str, Any]) -> "Manifest":
+        entries, listed = dict(document.get("labels", {})), dict(document.get("scales", {}))
+        labels = {name: Labels.from_json(entry) for name, entry in entries.items()}
+        scales = {path: [(name, axis) for name, axis in users] for path, users in listed.items()}
+        shapes = self.shapes if labels or scales else {}
+        for name, each in labels.items():
+            check_dims(each.dims, len(shapes[name]), name)
+        for users in scales.values():
             if not all(axis in range(len(shapes[name])) for name, axis in users):
                 raise ValueError("its dimension scales are impossible")
+        return replace(self, labels=labels, scales=scales, xarray=dict(document.get("xarray", {})))
 
     @property
     def bare_scales(self) -> set[str]:
@@ -386,7 +381,7 @@ def _json_value(value: Any, name: str, depth: int = 0) -> Any:
     if depth > 64:
         raise RecursionError
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind == "S":
-        value = np.char.decode(value, "utf-8", "surrogateescape")
+        value = np.char.decode(np.asarray(value), "utf-8", "surrogateescape")
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufUTO":
         value = value.tolist()
     if value is None or isinstance(value, bool | int | float | str):

@@ -12,19 +12,23 @@ from tests.golden.contents import (
     CHECKPOINT,
     COPIES,
     EDITED,
+    FIELD_ATTRS,
     FORMAT_1,
     INDEXED,
+    LABELLED,
     MANY_ATTRS,
     OWN_STRUCTURES,
     SPARSE,
     csr_parts,
     edited,
+    labelled,
     many,
     repeated_rows,
     state,
     table,
     wide_rows,
 )
+from tests.support.labelled import labels_in
 from tests.support.samples import drop_index
 from tests.support.trees import assert_same_tree
 from tests.support.writer_checks import assert_rows
@@ -147,3 +151,17 @@ def test_a_file_with_the_second_index_loads_whole(name, is_indexed, tmp_path):
     assert_rows(loaded, table())
     assert gpuarr.open(path).attrs == MANY_ATTRS
     gpuarr.verify(path)
+
+
+@pytest.mark.parametrize("name", ["saved.h5", "edited.h5", "field.b2nd"])
+def test_a_labelled_file_loads_whole_and_can_be_continued(name, tmp_path):
+    path = shutil.copy(GOLDEN / LABELLED / name, tmp_path)
+    expected = labelled() if name.endswith(".h5") else {"data": labelled()["field"]}
+    values = {key: each[0] for key, each in expected.items()}
+    assert_rows(gpuarr.load(path, device="cpu", name=list(values)), values)
+    for _ in range(2):
+        gpuarr.verify(path)
+        assert labels_in(path) == {key: (each[1], repr(each[2])) for key, each in expected.items()}
+        assert repr(gpuarr.open(path).attrs.typed()) == repr(FIELD_ATTRS)
+        with gpuarr.Writer(path, mode="a") as writer:
+            writer.append(values)

@@ -138,3 +138,23 @@ def repeated_rows():
         "plain": (noise(24 * 100, "<u4") >> 5).reshape(24, 100)[picks],
         "bytedelta": np.cumsum(noise(24 * 300).reshape(24, 300) % 50, axis=1).astype("<u2")[picks],
     }
+
+
+LABELLED = "format-1-labels"
+FIELD_ATTRS = {
+    "units": "°C",
+    "scale_factor": np.float32(0.1),
+    "_FillValue": np.float32("nan"),
+    "valid_range": np.array([0, 99], "i2"),
+    "affine": np.eye(2),
+    "flags": ["wet", "dry"],
+}
+
+
+def labelled():
+    """Each array's values, dims and attributes. The file has `FIELD_ATTRS` too."""
+    return {
+        "field": (table()[:6, :4], ("time", "x"), FIELD_ATTRS),
+        "time": (np.arange(6.0), ("time",), {"units": "s"}),
+        "names": (list("abcdef"), ("time",), {"note": None}),
+    }

@@ -21,7 +21,7 @@ from gpuarr.formats.b2nd.writing import (
     build_header,
     mirror_layers,
 )
-from gpuarr.formats.contents import DenseFile, StoredFile
+from gpuarr.formats.contents import DenseFile
 from gpuarr.formats.labels import no_labels
 from gpuarr.formats.manifest import (
     MANIFEST_NAME,
@@ -183,7 +183,7 @@ def _open_own(
     if not verify:
         tolerate(array)
     attrs = partial(_saved_attrs, file.path, frame, manifest)
-    opened = StoredFile(
+    opened = DenseFile(
         file.path, "b2nd", {spec.name: array}, True, attrs, manifest.uuid, file.close
     )
     opened.read_labels = lambda name: manifest.labels.get(name) or no_labels()

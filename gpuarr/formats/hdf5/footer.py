@@ -77,8 +77,8 @@ def write_index(storage: Storage, manifest: Manifest, places: Mapping[str, list[
         page["arrays"][spec.name] = order, layout, spec.salt, spec.checksum, places[spec.name]
         if spec.encoding == "scalar" and spec.dtype.itemsize <= _MOST_SCALAR_BYTES:
             page["arrays"][spec.name] += (storage.read_at(*places[spec.name]).hex(),)
-    for name, rows in manifest.ragged.items():
-        pages[_page_of(name, count)]["ragged"][name] = rows
+    for name, kind in manifest.ragged.items():
+        pages[_page_of(name, count)]["ragged"][name] = kind
     for name, labels in manifest.labels.items():
         pages[_page_of(name, count)].setdefault("labels", {})[name] = labels.to_json()
     texts = [to_json(page).encode() for page in pages]
