@@ -14,9 +14,7 @@ from gpuarr.layout.grid import Box
 from gpuarr.layout.indexing import Fields, Index
 from gpuarr.layout.selection import Pieces, Selection, everything, selection_shape
 from gpuarr.pipeline.call import Call, Settings
-from gpuarr.pipeline.parts import Read
-from gpuarr.pipeline.stream import read_all
-from gpuarr.reading.results import STREAMED_BYTES, read_new
+from gpuarr.reading.results import STREAMED_BYTES, read_bits, read_new
 
 
 def read_fields(array: StoredArray, index: Index, fields: Fields, settings: Settings) -> np.ndarray:
@@ -27,7 +25,8 @@ def read_fields(array: StoredArray, index: Index, fields: Fields, settings: Sett
         return result
     with Call(settings) as call:
         for part, box in _pieces(array, index.selection):
-            _by_selection(result, index)[box] = _read(array, part, call)[fields]
+            records = read_bits(array, part, call).view(array.dtype)
+            _by_selection(result, index)[box] = records[fields]
     return result
 
 
@@ -61,14 +60,14 @@ def assign_fields(
     """`values` is from `field_values`, and the index picks at least one record."""
     if not _is_streamed(index):
         selection = index.selection or everything((1,))
-        records = _read(draft, selection, call)
+        records = read_bits(draft, selection, call).view(draft.dtype)
         for name, column in values.items():
             items = (slice(None),) * draft.dtype[name].ndim
             records.reshape(selection_shape(index.selection))[name][index.rest + items] = column
         edits.assign(draft.name, selection, HostArray.of(records), call)
         return
     for part, box in _pieces(draft, index.selection):
-        records = _read(draft, part, call)
+        records = read_bits(draft, part, call).view(draft.dtype)
         for name, column in values.items():
             records[name] = _by_selection(column, index)[box]
         edits.assign(draft.name, part, HostArray.of(records), call)
@@ -93,9 +92,3 @@ def _over_items(column: np.ndarray, rank: int, field: np.dtype) -> np.ndarray:
 def _pieces(array: StoredArray, selection: Selection) -> Iterator[tuple[Selection, Box]]:
     most = max(1, STREAMED_BYTES // array.grid.chunk_bytes)
     return Pieces(selection, array.grid.chunks).cut(most)
-
-
-def _read(array: StoredArray, selection: Selection, call: Call) -> np.ndarray:
-    records = np.empty(selection_shape(selection), array.dtype)
-    read_all([Read(array, selection, HostArray.of(records))], call)
-    return records

@@ -80,14 +80,13 @@ class Transfer:
         with cuda.on_device(self._lane.device) as cupy:
             runtime, host = cupy.cuda.runtime, buffer.ctypes.data
             kind = runtime.memcpyHostToDevice if upload else runtime.memcpyDeviceToHost
+            order = 1 if upload else -1  # the target comes first
             for on_device, on_host in copies.copy_offsets(rows):
-                ends = [(copies.start + on_device,), (host + on_host,)]
+                ends = copies.start + on_device, host + on_host
                 if rows is None:
-                    target, source = ends if upload else ends[::-1]
-                    runtime.memcpyAsync(*target, *source, copies.run_bytes, kind, stream)
+                    runtime.memcpyAsync(*ends[::order], copies.run_bytes, kind, stream)
                 else:
-                    sides = (*ends[0], rows.device_stride), (*ends[1], rows.host_stride)
-                    to, off = sides if upload else sides[::-1]
+                    to, off = ((ends[0], rows.device_stride), (ends[1], rows.host_stride))[::order]
                     runtime.memcpy2DAsync(*to, *off, copies.run_bytes, rows.length, kind, stream)
 
 

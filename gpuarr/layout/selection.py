@@ -38,27 +38,25 @@ def is_unbroken(positions: Positions) -> bool:
     return int(positions[-1]) - int(positions[0]) + 1 == len(positions)
 
 
-def _key(axis: int, positions: Positions, start: int) -> tuple[Any, ...]:
+def _shifted(positions: Positions, start: int) -> Any:
     """The NumPy index of positions on one axis, in a block that begins at `start`."""
     if isinstance(positions, range):
-        last: Any = slice(positions[0] - start, positions[-1] - start + 1, positions.step)
-    else:
-        last = positions - start
-    return (slice(None),) * axis + (last,)
+        return slice(positions[0] - start, positions[-1] - start + 1, positions.step)
+    return positions - start
 
 
 def take(block: np.ndarray, origin: Shape, selection: Selection) -> np.ndarray:
     """Select from a block of an array whose first element lies at `origin`."""
-    for axis, (positions, start) in enumerate(zip(selection, origin, strict=True)):
-        block = block[_key(axis, positions, start)]
+    for axis, key in enumerate(map(_shifted, selection, origin)):
+        block = block[(slice(None),) * axis + (key,)]
     return block
 
 
 def within(origin: Shape, selection: Selection) -> tuple[Any, ...]:
     """The NumPy index of a selection, in a block whose first element lies at `origin`."""
     if sum(not isinstance(positions, range) for positions in selection) > 1:
-        return np.ix_(*(as_array(p) - start for p, start in zip(selection, origin, strict=True)))
-    return tuple(_key(0, p, start)[0] for p, start in zip(selection, origin, strict=True))
+        return np.ix_(*map(_shifted, map(as_array, selection), origin))
+    return tuple(map(_shifted, selection, origin))
 
 
 def coalesce(starts: np.ndarray, ends: np.ndarray, gap: int, window: int = 0) -> np.ndarray:
@@ -127,7 +125,7 @@ def widen(grid: Grid, selection: Selection) -> tuple[Selection, tuple[Any, ...]]
     if (stop - start) * grid.byte_strides[axis] > ranges * _RANGE_COST_BYTES:
         return None
     wider = (*selection[:axis], range(start, stop), *selection[axis + 1 :])
-    return wider, _key(axis, positions, start)
+    return wider, (slice(None),) * axis + (_shifted(positions, start),)
 
 
 def byte_ranges(grid: Grid, selection: Selection) -> np.ndarray:

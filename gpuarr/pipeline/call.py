@@ -77,8 +77,8 @@ class Call:
         return self._workers
 
     @property
-    def notice_after(self) -> float | None:
-        """The seconds after which slow work should say what it is, if ever."""
+    def notice_after(self) -> float:
+        """The seconds after which slow work should say what it is."""
         return self._meter.quiet_seconds
 
     def job_bytes(
@@ -136,7 +136,7 @@ class Meter:
         self._callback = progress if callable(progress) else None
         self._total, self._label, self._done = total, label, 0
         self._bar: Any = None
-        self.quiet_seconds: float | None = None  # before a bar appears
+        self.quiet_seconds = math.inf  # before a bar appears
         if progress is True:
             self.quiet_seconds = 0.0
         elif progress is None and someone_is_watching():
@@ -154,9 +154,7 @@ class Meter:
                 self._callback(self._done - count * left // min(chunks, count), self._total)
         elif self._bar is not None:
             self._bar.update(count)
-        elif (
-            quiet := self.quiet_seconds
-        ) is not None and time.monotonic() >= self._started + quiet:
+        elif time.monotonic() >= self._started + self.quiet_seconds:
             with process.no_fork:
                 from tqdm import tqdm
 

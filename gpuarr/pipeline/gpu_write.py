@@ -13,7 +13,7 @@ from gpuarr.devices import cuda
 from gpuarr.devices.cuda import DeviceArray
 from gpuarr.devices.host import HostArray
 from gpuarr.devices.lane import Download, Lane
-from gpuarr.devices.memory import Memory
+from gpuarr.devices.memory import Memory, nbytes_of
 from gpuarr.devices.transfer import STAGING_BYTES
 from gpuarr.engines.cuda import encoder
 from gpuarr.engines.cuda.batches import ALIGNMENT, JOB, RESULT, most_bytes, new_jobs
@@ -238,11 +238,11 @@ class _Chunks(NamedTuple):
 
 
 def _encoded(parts: Iterable[tuple[_Part, list[int]]]) -> Iterator[tuple[_Chunks, int]]:
-    for (coding, stack, _), own in parts:
+    for (coding, stack, values), own in parts:
         first = 0
         for some, nbytes in grouped(zip(own, own, strict=True), _DOWNLOAD_BYTES, len(own)):
             end = first + len(some)
-            progress = coding.write.progress(stack) if end == len(own) else 0
+            progress = nbytes_of(values) if end == len(own) else 0
             yield _Chunks(coding, stack.indices[first:end], some, progress), nbytes
             first = end
 

@@ -9,7 +9,7 @@ import numpy as np
 from gpuarr import _native, interrupts
 from gpuarr.devices.cuda import DeviceArray
 from gpuarr.devices.host import HostArray
-from gpuarr.devices.memory import LazyArray, Memory, Tile, TiledArray, as_one_row, nbytes_of
+from gpuarr.devices.memory import LazyArray, Memory, Tile, TiledArray, nbytes_of
 from gpuarr.devices.transfer import STAGING_BYTES
 from gpuarr.layout.grid import CHUNK_BYTES, LINE_BYTES, round_up, slabs
 from gpuarr.pipeline.call import Call
@@ -28,13 +28,10 @@ def copy_sources(memories: list[Memory], call: Call) -> list[Memory]:
     """Copies that are complete, and share nothing with the sources."""
     cut = list(map(_in_slabs, memories))
     pieces = {id(piece): piece for piece in pieces_of(cut)}.values()
-    copies: dict[int, Memory] = {}
     work: list[tuple[_Copy, int]] = []
     with interrupts.deferred():  # or Ctrl-C could leave a copy on its way to freed memory
         try:
-            _start_downloads(
-                [each for each in pieces if isinstance(each, DeviceArray)], copies, call
-            )
+            copies = _start_downloads([p for p in pieces if isinstance(p, DeviceArray)], call)
             for piece in pieces:
                 if isinstance(piece, HostArray):
                     target = np.empty_like(piece.bits)
@@ -55,26 +52,23 @@ def _in_slabs(memory: Memory) -> Memory:
         return HostArray.of(np.empty(memory.shape, memory.dtype))
     if isinstance(memory, TiledArray):
         return replace(memory, tiles=[Tile(box, _in_slabs(part)) for box, part in memory.tiles])
-    if (
-        not isinstance(memory, DeviceArray)
-        or nbytes_of(memory) <= STAGING_BYTES
-        or not memory.shape
-    ):
+    if memory.device is None or nbytes_of(memory) <= STAGING_BYTES or not memory.shape:
         return memory
     boxes = slabs(memory.shape, memory.dtype.itemsize, STAGING_BYTES)
     return TiledArray(memory.shape, memory.dtype, [Tile(box, memory[box]) for box in boxes])
 
 
-def _start_downloads(arrays: list[DeviceArray], copies: dict[int, Memory], call: Call) -> None:
+def _start_downloads(arrays: list[DeviceArray], call: Call) -> dict[int, Memory]:
+    copies: dict[int, Memory] = {}
     arrays.sort(key=lambda array: array.device)
     costs = ((array, round_up(nbytes_of(array), LINE_BYTES)) for array in arrays)
     for batch, _ in grouped(costs, _PINNED_BYTES, math.inf, lambda array: array.device):
         interrupts.check()
-        rows = [array if array.shape else as_one_row(array) for array in batch]
-        pinned = Pinned(call.lane(batch[0].device), rows)  # type: ignore[arg-type]
+        pinned = Pinned(call.lane(batch[0].device), batch)
         pinned.download()
         for array, view in zip(batch, pinned.views, strict=True):
-            copies[id(array)] = HostArray(view if array.shape else view.reshape(()), array.dtype)
+            copies[id(array)] = HostArray(view, array.dtype)
+    return copies
 
 
 def _slabs(source: np.ndarray, target: np.ndarray) -> list[tuple[_Copy, int]]:

@@ -1,13 +1,12 @@
 """What a call has to write or read, and the parts into which its jobs cut that."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 from gpuarr.devices.memory import Addressable, Memory
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats.arrays import StoredArray
-from gpuarr.layout.grid import Grid, Stack, box_shape
+from gpuarr.layout.grid import Grid, Stack
 from gpuarr.layout.selection import Selection
 
 Item = TypeVar("Item")
@@ -17,7 +16,6 @@ class Write(NamedTuple):
     source: Memory  # with an axis, even for a 0-d array
     spec: ArraySpec
     first_chunk: int = 0  # `source` is a box of whole chunks, of which this is the first
-    counted: bool = True  # in the progress
 
     @property
     def memory(self) -> Memory:
@@ -47,15 +45,12 @@ class Write(NamedTuple):
                 )
             yield stack, self.source[stack.box]
 
-    def progress(self, stack: Stack) -> int:
-        return self.counted * math.prod(box_shape(stack.box)) * self.spec.dtype.itemsize
-
 
 class Read(NamedTuple):
     array: StoredArray
     selection: Selection  # not empty
     target: Addressable  # of the selection's shape
-    counted: bool = True
+    counted: bool = True  # in the progress
 
     @property
     def memory(self) -> Memory:

@@ -107,7 +107,7 @@ class _Decode(Job):
         self._done = total = copies = 0
         for array, selection, target, counted in parts:
             total += (size := nbytes_of(target))
-            self._done += size * counted
+            self._done += size if counted else 0
             if not isinstance(array, Blosc2Array):  # it decodes beside the target
                 working = 3 * array.grid.chunk_bytes
             else:

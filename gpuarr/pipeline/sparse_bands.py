@@ -87,7 +87,7 @@ class Encode(Job):
         call: Call,
         left: list[Write],
     ) -> None:
-        self._write, self._sink, self._call, self._left = write, sink, call, left
+        self._sink, self._call, self._left = sink, call, left
         assert isinstance(write.source, HostArray)
         self._source, spec, framing = write.source[stack.box], write.spec, sink.framing(write.spec)
         self._order = spec, framing, stack, self._source.bits
@@ -107,5 +107,5 @@ class Encode(Job):
         del self._buffer
         rest = self._source[(slice(None),) * axis + (slice(count * spec.chunks[axis], None),)]
         if count < len(indices):
-            self._left.append(Write(rest, spec, indices[count], self._write.counted))
-        self._call.advance(bits.nbytes - rest.bits.nbytes if self._write.counted else 0, count)
+            self._left.append(Write(rest, spec, indices[count]))
+        self._call.advance(bits.nbytes - rest.bits.nbytes, count)

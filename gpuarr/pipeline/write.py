@@ -139,7 +139,7 @@ class _Encode(Job):
         for write, stack, values, *_ in self._parts:
             end = first + len(stack.indices)
             self._sink.write(write.spec, stack.indices, data, self._edges[first : end + 1])
-            first, done = end, done + (nbytes_of(values) if write.counted else 0)
+            first, done = end, done + nbytes_of(values)
         if self._fetch is not None:
             self._fetch.release()
         del self._buffer

@@ -1,7 +1,6 @@
 """Filling many `out=` arrays in one call. They may share memory, as tied weights do."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -33,35 +32,33 @@ def fill_all(pairs: list[_Pair], results: Results) -> None:
             )
         call.advance(array.raw_bytes)
 
-    # Two threads must not decode into the same bytes, so targets that may overlap take turns.
-    turns: list[tuple[Results, dict[int | None, int]]] = [(results, {})]
-    in_order = sorted(distinct.values(), key=lambda pair: _span(pair[1]))
-    for array, target in in_order:
-        start, end = _span(target)
-        turn = next((turn for turn in turns if turn[1].get(target.device, 0) <= start), None)
-        if turn is None:
-            turns.append(turn := (Results(call, results.host_allowed), {}))
-        turn[1][target.device] = end
-        turn[0].fill(array, whole(array.shape), target)
-    for each, _ in turns:
-        each.run()
-    if len(turns) > 1:
-        call.close_lanes()  # which waits for the uploads
-        for array, target in _overlapping(in_order):
-            if not _holds(target, array):
-                raise ValueError(
-                    f"out= has arrays that share memory with the one for {array.name!r}, but "
-                    f"{array.path} holds different values for them: untie them, and load again"
-                )
+    shared = _overlapping(distinct)
+    for place, (array, target) in distinct.items():
+        if place not in shared:
+            results.fill(array, whole(array.shape), target)
+    results.run()
+    for array, target in shared.values():  # in turn, or two threads would write the same bytes
+        alone = Results(call, results.host_allowed)
+        alone.fill(array, whole(array.shape), target)
+        alone.run()
+        call.wait_for_lanes()
+    for array, target in shared.values():
+        if not _holds(target, array):
+            raise ValueError(
+                f"out= has arrays that share memory with the one for {array.name!r}, but "
+                f"{array.path} holds different values for them: untie them, and load again"
+            )
 
 
-def _overlapping(in_order: list[_Pair]) -> Iterator[_Pair]:
-    spans = [_span(target) for _, target in in_order]
-    reach = 0
-    for at, (start, end) in enumerate(spans):
+def _overlapping(pairs: dict[object, _Pair]) -> dict[object, _Pair]:
+    """Those that may share memory with another."""
+    spans = sorted((*_span(pairs[place][1]), at, place) for at, place in enumerate(pairs))
+    found, reach = {}, 0
+    for at, (start, end, _, place) in enumerate(spans):
         if start < reach or (at + 1 < len(spans) and spans[at + 1][0] < end):
-            yield in_order[at]
+            found[place] = pairs[place]
         reach = max(reach, end)
+    return found
 
 
 def _holds(target: Addressable, array: StoredArray) -> bool:

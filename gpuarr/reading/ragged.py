@@ -8,11 +8,10 @@ import numpy as np
 
 from gpuarr.devices import host
 from gpuarr.devices.placement import Placement
-from gpuarr.formats.arrays import InMemoryArray
 from gpuarr.kinds.opening import AnyArray
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.layout.grid import CHUNK_BYTES
-from gpuarr.layout.indexing import parse_index, whole
+from gpuarr.layout.indexing import parse_index
 from gpuarr.pipeline.stream import Scan, stream
 from gpuarr.reading.results import Pending, Results
 
@@ -59,8 +58,5 @@ def read_rows(
             call.advance(nbytes)
     if joined is None:
         return lambda: texts
-    if placement.gpu is None and not placement.framework:
-        return partial(array.split, joined, lengths)
-    gathered = InMemoryArray(array.path, array.name, joined)
-    placed = results.new(gathered, whole(joined.shape), placement, counted=False)
+    placed = results.place(joined, placement)
     return lambda: array.split(placed(), lengths)

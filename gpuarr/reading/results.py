@@ -14,9 +14,9 @@ from gpuarr.devices.memory import Addressable, with_unit_axes
 from gpuarr.devices.placement import Placement
 from gpuarr.formats.arrays import InMemoryArray, StoredArray
 from gpuarr.layout.dtypes import as_bytes, as_complex, bits_dtype
-from gpuarr.layout.grid import Shape, box_shape, slabs
-from gpuarr.layout.indexing import Index
-from gpuarr.layout.selection import everything, from_box, selection_shape
+from gpuarr.layout.grid import Shape, slabs
+from gpuarr.layout.indexing import Index, whole
+from gpuarr.layout.selection import Selection, everything, from_box, selection_shape
 from gpuarr.pipeline import engine_choice
 from gpuarr.pipeline.call import Call, Settings
 from gpuarr.pipeline.parts import Read
@@ -61,6 +61,12 @@ class Results:
         self.fill(array, index, memory, counted)
         return partial(placement.finish, values)
 
+    def place(self, values: np.ndarray, placement: Placement) -> Pending:
+        """The same for values that are on the host already."""
+        if placement.gpu is None:
+            return partial(placement.finish, values.view(placement.result_dtype(values.dtype)))
+        return self.new(InMemoryArray("", "", values), whole(values.shape), placement, False)
+
     def into(self, array: StoredArray, index: Index, out: Any, named: Placement | None) -> None:
         """`named` is the place that the user named beside `out`, if any."""
         memory = intake.writable(out)
@@ -100,9 +106,7 @@ class Results:
         """For index arrays that reorder or repeat: read each element once, then arrange them."""
         if points.are_scattered(index):
             return points.read_points(array, index, self.call)
-        selection = index.selection or everything((1,))
-        block = host.allocate(selection_shape(selection), bits_dtype(array.dtype))
-        read_all([Read(array, selection, HostArray(block, array.dtype, True))], self.call)
+        block = read_bits(array, index.selection or everything((1,)), self.call)
         return np.asarray(block.reshape(selection_shape(index.selection))[index.rest])
 
 
@@ -123,9 +127,13 @@ def stream_bytes(array: StoredArray, call: Call) -> Iterator[np.ndarray]:
     """The array's bytes in C order, a part at a time."""
     for box in slabs(array.grid.shape, array.dtype.itemsize, STREAMED_BYTES):
         interrupts.check()
-        part = np.empty(box_shape(box), bits_dtype(array.dtype))
-        read_all([Read(array, from_box(box), HostArray(part, array.dtype))], call)
-        yield as_bytes(part)
+        yield as_bytes(read_bits(array, from_box(box), call))
+
+
+def read_bits(array: StoredArray, selection: Selection, call: Call) -> np.ndarray:
+    bits = host.allocate(selection_shape(selection), bits_dtype(array.dtype))
+    read_all([Read(array, selection, HostArray(bits, array.dtype, True))], call)
+    return bits
 
 
 def read_new(array: StoredArray, index: Index, placement: Placement, settings: Settings) -> Any:

@@ -9,7 +9,7 @@ from gpuarr.devices import sparse_matrices
 from gpuarr.devices.memory import Memory, rows_of
 from gpuarr.devices.placement import Placement
 from gpuarr.errors import UnsupportedError
-from gpuarr.formats.arrays import InMemoryArray, StoredArray
+from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.sparse_spec import SparseSpec
 from gpuarr.kinds.opening import AnyArray
 from gpuarr.kinds.sparse import Lines, StoredSparse, index_dtype, join_lines
@@ -79,14 +79,13 @@ def read_whole(array: AnyArray, placement: Placement, results: Results) -> Pendi
     indptr = array.read_indptr()
     call.advance(array.parts[2].raw_bytes + array.parts[1].raw_bytes - array.indices.raw_bytes)
     if placement.framework or not array.dtype.isnative or array.dtype.names:
-        inner, stored = Results(call), (array.data, array.indices)
-        found = [inner.new(part, whole(part.shape), _HOST, counted=False) for part in stored]
+        inner = Results(call, host_allowed=True)
+        found = [inner.new(part, whole(part.shape), _HOST) for part in (array.data, array.indices)]
         inner.run()
-        call.advance(array.data.raw_bytes + array.indices.raw_bytes)
         lines = Lines(found[0](), found[1](), indptr)
         return place(array.name, array.spec, lines, placement, results)
-    parts = array.data, array.indices, InMemoryArray(array.path, array.name, indptr)
-    found = [results.new(p, whole(p.shape), placement, p is not parts[2]) for p in parts]
+    found = [results.new(p, whole(p.shape), placement) for p in (array.data, array.indices)]
+    found.append(results.place(indptr, placement))
     return lambda: sparse_matrices.put_together(*array.spec, [f() for f in found], placement)
 
 
@@ -149,10 +148,6 @@ def place(
     name: str, spec: SparseSpec, lines: Lines, placement: Placement, results: Results
 ) -> Pending:
     lines = for_library(lines, placement)
-    if placement.gpu is None:
-        found = [partial(placement.finish, part) for part in lines]
-    else:
-        sparse_matrices.place_for(name, lines.data.dtype, lines.indices.dtype, placement)
-        stored = (InMemoryArray("", name, part) for part in lines)
-        found = [partial(results.new(p, whole(p.shape), placement, counted=False)) for p in stored]
+    sparse_matrices.place_for(name, lines.data.dtype, lines.indices.dtype, placement)
+    found = [results.place(part, placement) for part in lines]
     return lambda: sparse_matrices.put_together(*spec, [part() for part in found], placement)

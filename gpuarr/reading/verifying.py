@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,16 +23,11 @@ _ROWS_CHECKED_AT_ONCE = 1 << 19
 _MOST_RANGES_NAMED = 20
 
 
-class _Damage:
+class _Damage(NamedTuple):
     """What was found in one dense part of an array."""
 
-    def __init__(self, what: str = "is damaged") -> None:
-        self.rows: list[range] = []
-        self.what = what
-
-    def add(self, rows: slice) -> None:
-        joins = self.rows and self.rows[-1].stop >= rows.start
-        self.rows.append(range(self.rows.pop().start if joins else rows.start, rows.stop))
+    rows: list[range]
+    what: str = "is damaged"
 
 
 def find_damage(arrays: list[AnyArray], total: int, call: Call) -> list[str]:
@@ -42,7 +38,7 @@ def find_damage(arrays: list[AnyArray], total: int, call: Call) -> list[str]:
     with stream(scans, call, ((part, everything(part.grid.shape)) for part in dense)) as verdicts:
         for damage, bad_rows, nbytes in verdicts:
             if bad_rows is not None:
-                damage.add(bad_rows)
+                damage.rows.append(range(bad_rows.start, bad_rows.stop))
             call.advance(min(nbytes, total))
             total -= min(nbytes, total)
     if total:  # of chunks that were never stored
@@ -57,8 +53,7 @@ def _scans(array: AnyArray, found: list[_Damage]) -> Iterator[Scan]:
             try:
                 yield from _chunk_scans(array.shard(number), found, True)
             except BadShardError as error:
-                found.append(_Damage(error.what))
-                found[-1].add(slice(0, len(array.shard_rows(number))))
+                found.append(_Damage([range(len(array.shard_rows(number)))], error.what))
     elif isinstance(array, StoredSparse):
         for part in array.parts:
             yield from _chunk_scans(part, found, True)
@@ -70,7 +65,7 @@ def _scans(array: AnyArray, found: list[_Damage]) -> Iterator[Scan]:
 
 
 def _chunk_scans(array: StoredArray, found: list[_Damage], counted: bool) -> Iterator[Scan]:
-    damage = _Damage()
+    damage = _Damage([])
     found.append(damage)
     try:
         array = array.for_checking()
@@ -78,7 +73,7 @@ def _chunk_scans(array: StoredArray, found: list[_Damage], counted: bool) -> Ite
     except UnreachableError:
         raise
     except CorruptFileError:  # of the chunk index
-        damage.add(slice(0, array.grid.shape[0]))
+        damage.rows.append(range(array.grid.shape[0]))
         return
     grid = array.grid
 
@@ -117,7 +112,8 @@ def _describe(array: AnyArray, found: list[_Damage]) -> Iterator[str]:
         yield f"{array.name!r}, {lines} {_name_rows(rows)}"
 
 
-def _name_rows(ranges: list[range]) -> str:
+def _name_rows(found: list[range]) -> str:
+    ranges = _merged(found)
     named = ", ".join(f"{rows[0]} to {rows[-1]}" for rows in ranges[:_MOST_RANGES_NAMED])
     unnamed = len(ranges) - _MOST_RANGES_NAMED
     return f"{named} and {unnamed} more ranges" if unnamed > 0 else named
@@ -137,14 +133,15 @@ def _damaged_rows(
             if bad_values or not damaged:
                 damaged.append(range(first, end))
             continue
-        for bad in bad_values:
-            low, high = (
-                np.searchsorted(stops, bad.start, "right"),
-                np.searchsorted(starts, bad.stop),
-            )
+        for bad in _merged(bad_values):
+            low, high = stops.searchsorted(bad.start, "right"), starts.searchsorted(bad.stop)
             damaged.append(range(first + low, first + high))
+    return _merged(damaged)
+
+
+def _merged(ranges: list[range]) -> list[range]:
     merged: list[range] = []
-    for rows in sorted(filter(None, damaged), key=lambda rows: rows.start):
+    for rows in sorted(filter(None, ranges), key=lambda rows: rows.start):
         if merged and merged[-1].stop >= rows.start:
             rows = range(merged[-1].start, max(merged.pop().stop, rows.stop))
         merged.append(rows)
