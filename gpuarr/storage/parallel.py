@@ -51,7 +51,9 @@ class ParallelWriter:
             self._stop()
 
     def bytes_in_use(self) -> int:
-        return sum(getattr(buffer(), "nbytes", 0) for buffer in self._in_use.valuerefs())
+        """The buffers that wait, and the mapping or the copy of the piece being written."""
+        waiting = sum(getattr(buffer(), "nbytes", 0) for buffer in self._in_use.valuerefs())
+        return waiting + _PIECE_BYTES if waiting else 0
 
     def write_at(self, offset: int, data: Any) -> None:
         view = memoryview(data).cast("B")
@@ -74,7 +76,7 @@ class ParallelWriter:
         self._in_use[id(view.obj)] = view.obj
         while len(view) >= self._start + _PIECE_BYTES - self._end and self._allocate():
             room = self._start + _PIECE_BYTES - self._end
-            write = partial(self._write_piece, self._start, [*self._parts, view[:room]])
+            write = partial(self._write_and_drop, self._start, [*self._parts, view[:room]])
             self._window.add(Work(write, nbytes=int(_PIECE_BYTES / share)))
             self._parts, view = [], view[room:]
             self._start = self._end = self._end + room
@@ -111,6 +113,10 @@ class ParallelWriter:
 
     def _set_direct(self, is_direct: bool) -> None:
         fcntl.fcntl(self._file.descriptor, fcntl.F_SETFL, os.O_DIRECT if is_direct else 0)
+
+    def _write_and_drop(self, offset: int, parts: list[memoryview]) -> None:
+        self._write_piece(offset, parts)
+        parts.clear()  # the window keeps a finished job until it gets the next
 
     def _write_piece(self, offset: int, parts: list[memoryview]) -> None:
         if self._is_direct:
