@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -62,65 +63,11 @@ def check_process() -> None:
         )
 
 
-def request(
-    address: str,
-    options: Mapping[str, Any],
-    shown: str,
-    action: Callable[[Any], Result],
-    sending: int = 0,
-) -> Result:
-    """Give `action` the store at `address`, which may end in a signed query.
-
-    `sending` is the most bytes that it has on their way at once.
-    """
+def client_for(address: str, options: Mapping[str, Any]) -> "Client":
+    """`address` may end in a signed query."""
     check_process()
-    client = _client(_Key(address, options))
-    while True:
-        is_patient = client.is_patient
-        try:
-            result = action(client.store(is_patient, max(1, sending // _SENT_PER_TIMEOUT)))
-            client.is_patient = True
-            return result
-        except Exception as error:
-            if not _is_obstores(error):
-                raise
-            translated = _translated(error, shown, client.secrets)
-        why = str(getattr(translated, "strerror", ""))
-        if client.settings.uses_profile and re.search("HTTP 40[013]", why):
-            _client.cache_clear()  # the profile may have new keys by the next request
-        may_pass = _may_pass(translated, trusts_address=sending > 0)
-        if may_pass or "HTTP" in why:
-            client.is_patient = True
-        if is_patient or not may_pass:
-            raise translated  # out here, so that the original is not its context
-
-
-def retrying(address: str, options: Mapping[str, Any], attempt: Callable[[], Result]) -> Result:
-    """obstore's retries, for a request that it does not make."""
-    check_options(address, options)
-    client, retries = (
-        _client(_Key(address, options)),
-        _RETRIES | (options.get("retry_config") or {}),
-    )
-    backoff, left = _BACKOFF | retries["backoff"], retries["max_retries"]
-    pause = backoff["init_backoff"]
-    deadline = time.monotonic() + retries["retry_timeout"].total_seconds()
-    while True:
-        try:
-            result = attempt()
-            client.is_patient = True
-            return result
-        except OSError as error:
-            if not left or time.monotonic() > deadline or not _may_pass(error, client.is_patient):
-                raise
-        time.sleep(pause.total_seconds() * random.SystemRandom().uniform(0.5, 1))
-        pause, left = min(pause * backoff["base"], backoff["max_backoff"]), left - 1
-
-
-def check_options(address: str, options: Mapping[str, Any]) -> None:
-    check_process()
-    client = _client(_Key(address, options))
-    client.store(client.is_patient, 1)
+    environment = [item for item in os.environ.items() if item[0].startswith(_ENVIRONMENT)]
+    return _client(_Key(address, repr((options, environment)), options))
 
 
 def refusal(code: int, why: str, shown: str) -> OSError:
@@ -153,24 +100,14 @@ def _may_pass(error: Exception, trusts_address: bool) -> bool:
     return isinstance(error, TimeoutError) or bool(re.search("HTTP (5..|429)", why))
 
 
-def settings_for(address: str, options: Mapping[str, Any]) -> ClientSettings:
-    return _client(_Key(address, options)).settings
-
-
+@dataclass(frozen=True, repr=False)
 class _Key:
-    def __init__(self, address: str, options: Mapping[str, Any]) -> None:
-        self.address, self.options = address, options
-        environment = [item for item in os.environ.items() if item[0].startswith(_ENVIRONMENT)]
-        self._key = address, repr(options), *environment
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self._key == other._key
+    address: str
+    settings: str  # as text, since the options cannot be hashed
+    options: Mapping[str, Any] = field(compare=False)
 
 
-class _Client:
+class Client:
     def __init__(self, key: _Key) -> None:
         try:
             with process.no_fork:
@@ -181,15 +118,56 @@ class _Client:
                 name="obstore",
             ) from error
         self.settings = ClientSettings(key.address, key.options)
-        self.secrets = [key.address.partition("?")[2], *_texts(key.options)]
+        self._secrets = [key.address.partition("?")[2], *_texts(key.options)]
         # Not before a first answer: a wrong address or certificate would take minutes to show.
-        self.is_patient = "retry_config" in key.options
+        self._is_patient = "retry_config" in key.options
         # Or a presigned URL would be taken for its bucket, and lose its query.
         make = store.HTTPStore.from_url if key.address.startswith("http") else store.from_url
         self._make = functools.partial(make, key.address)
         self._stores: dict[tuple[bool, int], Any] = {}
+        self._own_retries = self.settings.store.get("retry_config") or {}
 
-    def store(self, is_patient: bool, timeouts: int) -> Any:
+    def request(self, shown: str, action: Callable[[Any], Result], sending: int) -> Result:
+        """Give `action` the store. `sending` is the most bytes that it has on their way at once."""
+        while True:
+            was_patient = self._is_patient
+            try:
+                result = action(self.store(was_patient, max(1, sending // _SENT_PER_TIMEOUT)))
+                self._is_patient = True
+                return result
+            except Exception as error:
+                if not _is_obstores(error):
+                    raise
+                translated = _translated(error, shown, self._secrets)
+            why = str(getattr(translated, "strerror", ""))
+            if self.settings.uses_profile and re.search("HTTP 40[013]", why):
+                _client.cache_clear()  # the profile may have new keys by the next request
+            may_pass = _may_pass(translated, trusts_address=sending > 0)
+            if may_pass or "HTTP" in why:
+                self._is_patient = True
+            if was_patient or not may_pass:
+                raise translated  # out here, so that the original is not its context
+
+    def retrying(self, attempt: Callable[[], Result]) -> Result:
+        """obstore's retries, for a request that it does not make."""
+        self.store()
+        retries = _RETRIES | self._own_retries
+        backoff, left = _BACKOFF | retries["backoff"], retries["max_retries"]
+        pause = backoff["init_backoff"]
+        end = time.monotonic() + retries["retry_timeout"].total_seconds()
+        while True:
+            try:
+                result = attempt()
+                self._is_patient = True
+                return result
+            except OSError as error:
+                if not left or time.monotonic() > end or not _may_pass(error, self._is_patient):
+                    raise
+            time.sleep(pause.total_seconds() * random.SystemRandom().uniform(0.5, 1))
+            pause, left = min(pause * backoff["base"], backoff["max_backoff"]), left - 1
+
+    def store(self, is_patient: bool = True, timeouts: int = 1) -> Any:
+        """It raises for bad options."""
         if (is_patient, timeouts) in self._stores:
             return self._stores[is_patient, timeouts]
         stall = timedelta(seconds=self.settings.stall_seconds * timeouts)
@@ -197,16 +175,16 @@ class _Client:
         options = self.settings.store | {"client_options": http}
         try:
             retries = _RETRIES if is_patient else _FIRST_RETRIES
-            options["retry_config"] = retries | (options.get("retry_config") or {})
+            options["retry_config"] = retries | self._own_retries
             return self._stores.setdefault((is_patient, timeouts), self._make(**options))
         except BaseException as error:
             if not _is_obstores(error) and not isinstance(error, TypeError | LookupError):
                 raise
-            why = _cleaned(str(error), self.secrets)
+            why = _cleaned(str(error), self._secrets)
         raise BadOptions(f"obstore cannot use these storage_options ({why})")
 
 
-_client = functools.lru_cache(_MOST_CLIENTS)(_Client)
+_client = functools.lru_cache(_MOST_CLIENTS)(Client)
 
 
 def _is_obstores(error: BaseException) -> bool:

@@ -119,7 +119,6 @@ class FileObjectSource(ByteSource):
                 "io.BytesIO(stream.read())"
             )
         self.path, self._stream, self._process = str(file), file.stream, os.getpid()
-        self._identity = object()
         with self._borrowed() as stream:
             position = stream.tell()
             if _rewinds_slowly(stream):
@@ -134,24 +133,16 @@ class FileObjectSource(ByteSource):
     def size(self) -> int:
         return self._size
 
-    def identity(self) -> Hashable:
-        return self._identity
-
     def stamp(self) -> Hashable:
         if hasattr(self._stream, "cache"):  # fsspec's, which would fetch a whole block each time
             return self._size
         with self._borrowed() as stream:
-            stream.seek(0, os.SEEK_END)
-            size = stream.tell()
+            size = stream.seek(0, os.SEEK_END) or stream.tell()
         return size, self.read_at(0, _STAMP_BYTES)
 
     def status(self) -> os.stat_result | None:
         raw = getattr(self._stream, "raw", self._stream)
         return os.fstat(raw.fileno()) if isinstance(raw, io.FileIO) and not raw.closed else None
-
-    def read_at(self, offset: int, size: int) -> bytes:
-        data = bytearray(max(0, min(size, self._size - offset)))
-        return bytes(data[: self.read_ranges([(offset, data)])[0]])
 
     def read_ranges(self, ranges: Iterable[Range]) -> list[int]:
         counts = []

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuarr import process
 from gpuarr.layout.grid import round_up
@@ -42,15 +42,15 @@ class _Request:
     start: int
     stop: int
     number: int  # in its prefetch
-    was_expected: bool
     unread: int = 0
-    task: Task[Any] | None = None
-    is_spent: bool = False
+    was_started: bool = False
     is_called_off: bool = False
 
+    def download(self) -> Any:
+        return None if self.is_called_off else self.cache.download(self.start, self.stop)
 
-@dataclass(frozen=True, eq=False)
-class _Arrival:
+
+class _Arrival(NamedTuple):
     start: int
     stop: int
     task: Task[Any]  # which gives None if it was called off
@@ -61,7 +61,7 @@ class _Shared:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.pool, self.is_started = Pool(MOST_IN_FLIGHT, "gpuarr-requests"), False
-        self.idle: deque[tuple[weakref.ref[Cache], weakref.ref[_Arrival], int]] = deque()
+        self.idle: deque[tuple[weakref.ref[Cache], int]] = deque()  # each arrival's owner and cost
         self.idle_bytes = 0
         self.guesses: deque[_Prefetch] = deque()
 
@@ -88,8 +88,8 @@ def expecting(ranges: Iterable[FileRange]) -> Iterator[None]:
 
 class _Prefetch:
     def __init__(self, ranges: Iterable[tuple["Cache", int, int]], expected: bool) -> None:
-        self._requests = list(_coalesced(ranges, expected))
-        self._held: dict[int, _Request] = {}  # the oldest first
+        self._requests, self._is_expected = _coalesced(ranges), expected
+        self.held: dict[_Request, _Arrival] = {}  # the oldest first
         self._by_cache: dict[Cache, list[_Request]] = {}
         for request in sorted(self._requests, key=attrgetter("start")):
             self._by_cache.setdefault(request.cache, []).append(request)
@@ -104,66 +104,56 @@ class _Prefetch:
 
     def use(self, request: _Request, count: int) -> _Arrival:
         """Note that `count` of its bytes are being read."""
-        if request.task and request.task.error and not request.was_expected:
-            request.task = None  # a guess outlives its call, and the fault
-        task = self._start(request)
+        arrival = self.held.get(request)
+        # A guess outlives its call, and the fault.
+        if arrival is None or (arrival.task.error and not self._is_expected):
+            arrival = self._start(request)
         request.unread -= count
         if request.unread <= 0:
             self._retire(request)
-        held, ahead = sum(each.stop - each.start for each in self._held.values()), 0
+        ahead = 0
         for later in self._requests[request.number + 1 :][: 2 * MOST_IN_FLIGHT]:
-            if (ahead := ahead + later.stop - later.start) > _AHEAD_BYTES:
+            ahead += later.stop - later.start
+            if ahead > _AHEAD_BYTES:
                 break
-            if later.task is None and not later.is_spent and not later.cache.has(later):
+            if not later.was_started and not later.cache.has(later):
                 self._start(later)
-                held += later.stop - later.start
-        while held > _MOST_HELD_BYTES:  # the hint was not exact
-            self._retire(oldest := next(iter(self._held.values())))
-            held -= oldest.stop - oldest.start
-        return _Arrival(request.start, request.stop, task, request.was_expected)
+        while sum(each.stop - each.start for each in self.held) > _MOST_HELD_BYTES:
+            self._retire(next(iter(self.held)))  # the hint was not exact
+        return arrival
 
     def close(self) -> None:
         with process.locked(_shared.lock):
             for cache in self._by_cache:
-                cache.prefetches = tuple(
-                    prefetch for prefetch in cache.prefetches if prefetch is not self
-                )
-            self._requests, self._by_cache = [], {}
-            for request in list(self._held.values()):
-                if request.task is not None and request.task.done:
-                    self._retire(request)
-                request.task, request.is_called_off = None, True
-            self._held = {}
+                cache.prefetches = tuple(each for each in cache.prefetches if each is not self)
+            held, self.held, self._requests, self._by_cache = self.held, {}, [], {}
+            for request, arrival in held.items():
+                if arrival.task.done:
+                    request.cache.keep(arrival)
+                request.is_called_off = True
 
-    def _start(self, request: _Request) -> Task[Any]:
-        if (task := request.task) is None:
-            request.is_spent = False
-            task = request.task = _shared.pool.submit(partial(_download, request))
-            self._held[request.number] = request
-        return task
+    def _start(self, request: _Request) -> _Arrival:
+        request.was_started, task = True, _shared.pool.submit(request.download)
+        self.held[request] = _Arrival(request.start, request.stop, task, self._is_expected)
+        return self.held[request]
 
     def _retire(self, request: _Request) -> None:
-        self._held.pop(request.number, None)
-        task, request.task, request.is_spent = request.task, None, True
-        if task is not None:
-            request.cache.keep(_Arrival(request.start, request.stop, task, request.was_expected))
+        if arrival := self.held.pop(request, None):
+            request.cache.keep(arrival)
 
 
-def _download(request: _Request) -> Any:
-    return None if request.is_called_off else request.cache.download(request.start, request.stop)
-
-
-def _coalesced(ranges: Iterable[tuple["Cache", int, int]], expected: bool) -> list[_Request]:
+def _coalesced(ranges: Iterable[tuple["Cache", int, int]]) -> list[_Request]:
     requests: list[_Request] = []
     for cache, start, stop in ranges:
-        if not 0 <= start < (stop := min(stop, cache.size)):
+        stop = min(stop, cache.size)
+        if not 0 <= start < stop:
             continue
         last = requests[-1] if requests else None
         if not (last and last.cache is cache and last.start <= start <= last.stop + BLOCK_BYTES):
-            requests.append(last := _Request(cache, start, start, len(requests), expected))
+            requests.append(last := _Request(cache, start, start, len(requests)))
         while (start := max(start, last.stop)) < stop:
             if start >= last.start + REQUEST_BYTES:
-                requests.append(last := _Request(cache, last.stop, start, len(requests), expected))
+                requests.append(last := _Request(cache, last.stop, start, len(requests)))
             last.stop = max(start, min(stop, last.start + REQUEST_BYTES))
             last.unread += last.stop - start
     return requests
@@ -183,23 +173,22 @@ class Cache:
         (task := Task(lambda: data)).attempt()
         self.keep(_Arrival(start, start + len(data), task, False))
 
-    def want(self, start: int, stop: int) -> None:
-        self.keep(
-            _Arrival(start, stop, _shared.pool.submit(partial(self.download, start, stop)), False)
-        )
+    def want(self, start: int, stop: int) -> _Arrival:
+        task = _shared.pool.submit(partial(self.download, start, stop))
+        self.keep(arrival := _Arrival(start, stop, task, False))
+        return arrival
 
     def keep(self, arrival: _Arrival) -> None:
         with process.locked(_shared.lock):
             self._idle = (arrival, *self._idle)
             cost = max(BLOCK_BYTES, arrival.stop - arrival.start)
-            _shared.idle.append((weakref.ref(self), weakref.ref(arrival), cost))
+            _shared.idle.append((weakref.ref(self), cost))
             _shared.idle_bytes += cost
             while _shared.idle_bytes > _MOST_IDLE_BYTES:
-                owner, reference, cost = _shared.idle.popleft()
+                owner, cost = _shared.idle.popleft()
                 _shared.idle_bytes -= cost
                 if (cache := owner()) is not None:
-                    oldest = reference()
-                    cache._idle = tuple(each for each in cache._idle if each is not oldest)
+                    cache._idle = cache._idle[:-1]
 
     def has(self, request: _Request) -> bool:
         arrival = self._find_idle(request.start)
@@ -234,18 +223,12 @@ class Cache:
     def _arrival(self, position: int, stop: int) -> _Arrival:
         prefetch, request = self._find_planned(position)
         idle = self._find_idle(position)
-        if (
-            prefetch
-            and request
-            and (request.task or not idle or idle.stop < min(stop, request.stop))
-        ):
-            return prefetch.use(request, min(stop, request.stop) - position)
-        if idle is None:  # others' reads pushed it out
-            self.want(
-                position,
-                min(max(stop, position + BLOCK_BYTES), position + REQUEST_BYTES, self.size),
-            )
-        return idle or self._idle[0]
+        if prefetch and request:
+            end = min(stop, request.stop)
+            if request in prefetch.held or not idle or idle.stop < end:
+                return prefetch.use(request, end - position)
+        end = min(max(stop, position + BLOCK_BYTES), position + REQUEST_BYTES, self.size)
+        return idle or self.want(position, end)  # others' reads may have pushed it out
 
     def _find_planned(self, position: int) -> tuple[_Prefetch | None, _Request | None]:
         found = ((prefetch, prefetch.find(self, position)) for prefetch in self.prefetches)

@@ -7,9 +7,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gpuarr import pending_saves, process
 from gpuarr.errors import UnsupportedError
@@ -23,8 +22,7 @@ _STEP_BYTES = 1 << 20
 _FRESH_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class _Version:
+class _Version(NamedTuple):
     size: int
     tag: str | None
     modified: float | None  # only without a tag, since a server's replicas can disagree on it
@@ -107,7 +105,7 @@ class RemoteFile(ByteSource):
         return self.path, self._version
 
     def stamp(self) -> Hashable:
-        return self._version.size, self._version.tag, self._version.modified
+        return tuple(self._version)
 
     def beside(self, name: str) -> "RemoteFile":
         return open_url(self.url.beside(name))
@@ -117,10 +115,6 @@ class RemoteFile(ByteSource):
             return open_url(self.url).stamp() == self.stamp()
         except FileNotFoundError:
             return False
-
-    def read_at(self, offset: int, size: int) -> bytes:
-        self.read_ranges([(offset, data := bytearray(max(0, min(size, self.size() - offset))))])
-        return bytes(data)
 
     def read_ranges(self, ranges: Iterable[Range]) -> list[int]:
         with noting_faults():

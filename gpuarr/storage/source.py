@@ -55,7 +55,10 @@ def faults_first() -> Iterator[None]:
 
 
 class ByteSource(ABC):
-    """Bytes by position. Many threads may read at once. A forked child reads, or raises."""
+    """Bytes by position. Many threads may read at once. A forked child reads, or raises.
+
+    A subclass defines `read_at`, `read_ranges` or both.
+    """
 
     path: str  # for messages
     descriptor: int | None = None  # lets native code read for itself
@@ -64,9 +67,9 @@ class ByteSource(ABC):
     @abstractmethod
     def size(self) -> int: ...
 
-    @abstractmethod
     def identity(self) -> Hashable:
         """Equal for two sources only if they show the same version of the same bytes."""
+        return self
 
     def stamp(self) -> Hashable:
         """Tells its versions apart in any process, on any machine."""
@@ -80,9 +83,10 @@ class ByteSource(ABC):
         """Another file, by its path from this one's folder."""
         raise UnsupportedError(f"{self.path} needs the file {name} beside it: open it by its path")
 
-    @abstractmethod
     def read_at(self, offset: int, size: int) -> bytes:
         """Fewer than `size` bytes only at the end."""
+        data = memoryview(bytearray(max(0, min(size, self.size() - offset))))
+        return bytes(data[: self.read_ranges([(offset, data)])[0]])
 
     def read_ranges(self, ranges: Iterable[Range]) -> list[int]:
         """Fill each buffer, and return how much of each there was before the end."""
@@ -111,13 +115,10 @@ class Storage(Protocol):
 
 class MemorySource(ByteSource):
     def __init__(self, path: str, data: bytes) -> None:
-        self.path, self._data, self._identity = path, data, object()
+        self.path, self._data = path, data
 
     def size(self) -> int:
         return len(self._data)
-
-    def identity(self) -> Hashable:
-        return self._identity
 
     def read_at(self, offset: int, size: int) -> bytes:
         return self._data[offset : offset + size]

@@ -44,7 +44,8 @@ class Url:
 
     @classmethod
     def parse(cls, text: str, options: Any) -> Self:
-        if not isinstance(options, Mapping | None) or not all(map(_is_text, options or ())):
+        is_dict = isinstance(options, Mapping | None)
+        if not is_dict or not all(isinstance(name, str) for name in options or ()):
             raise TypeError("storage_options must be a dict of obstore's settings, by name")
         scheme, _, rest = text.partition("://")
         if (scheme := scheme.lower()) not in (*_WEB, *_BUCKETS):
@@ -113,11 +114,11 @@ class Url:
         with process.no_fork:
             from gpuarr.storage.redirects import final_address  # urllib is slow to import
 
-        address, root = f"{self}{self.query}", self.root + self.query
-        settings = clients.settings_for(root, self.options)
-        look_up = partial(final_address, address, settings, str(self))
-        if self.query or settings.http.get("default_headers"):
-            final = clients.retrying(root, self.options, look_up)
+        address = f"{self}{self.query}"
+        client = clients.client_for(self.root + self.query, self.options)
+        look_up = partial(final_address, address, client.settings, str(self))
+        if self.query or client.settings.http.get("default_headers"):
+            final = client.retrying(look_up)
         else:
             try:
                 final = look_up()
@@ -137,9 +138,8 @@ class Url:
         if not self.is_bucket and not (re.fullmatch(r"[\w.-]+(/[\w.-]+)*", key, re.A)):
             address, key = f"{self}{self.query}", ""
         try:
-            return clients.request(
-                address, self.options, shown or str(self), lambda at: action(at, key), sending
-            )
+            client = clients.client_for(address, self.options)
+            return client.request(shown or str(self), lambda at: action(at, key), sending)
         except OSError as error:
             if self.lacks_credentials and error.strerror:
                 _add_to_message(
@@ -180,7 +180,7 @@ class Url:
         try:
             sizes = self.listing(folder, deep=deep)
         except clients.OddKey:
-            settings = clients.settings_for(self.root, self.options)
+            settings = clients.client_for(self.root, self.options).settings
             sizes = list_with_boto3(self.root, settings, folder, deep)
         parents = {key.rpartition("/")[0] for key in sizes}
 
@@ -196,7 +196,7 @@ class Url:
     def check_writable(self) -> None:
         if not self.is_bucket:
             raise UnsupportedError(f"{self} can only be read: save to a path or to a bucket")
-        clients.check_options(self.root, self.options)
+        clients.client_for(self.root, self.options).store()
 
     def upload(self, file: ByteSource, on_sent: OnSent | None = None) -> None:
         """The object appears whole or not at all."""
@@ -269,7 +269,3 @@ def _without_headers(options: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in options.items()
         if not name.lower().endswith("default_headers")
     }
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)

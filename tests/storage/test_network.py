@@ -96,7 +96,7 @@ def test_raising_the_timeout_helps(web, stored):
 
 @pytest.mark.parametrize("timeout", [90, 90.0, "90", "1min 30s", "90000ms", timedelta(seconds=90)])
 def test_the_forms_of_a_timeout(web, timeout):
-    assert clients.settings_for(web.url, {"timeout": timeout}).stall_seconds == 90
+    assert clients.client_for(web.url, {"timeout": timeout}).settings.stall_seconds == 90
 
 
 def test_a_huge_timeout_is_as_good_as_none(web, stored):

@@ -1,5 +1,6 @@
 """Threads write a large new file in pieces. It is the file that one thread would have written."""
 
+import contextlib
 import errno
 import fcntl
 import itertools
@@ -10,6 +11,7 @@ import signal
 import threading
 import time
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ import gpuarr
 from gpuarr import _native
 from gpuarr.scheduler import MEMORY_BUDGET
 from gpuarr.storage import mounts, parallel
+from gpuarr.storage.local import spool
 from tests.storage.test_atomic_save import assert_holds, failing, on_call
 from tests.support.intercepting import killed_at
 from tests.support.samples import assert_same, exit_code, filled, resources, start_child
@@ -224,3 +227,20 @@ def test_buffers_that_wait_for_a_slow_disk_count_in_the_budget(tmp_path, monkeyp
     finally:
         tracemalloc.stop()
     assert MEMORY_BUDGET / 2 < peak < MEMORY_BUDGET
+
+
+def test_a_buffer_is_free_once_it_is_written(pieces, monkeypatch):
+    may_write, is_free = threading.Event(), threading.Event()
+    write = parallel.ParallelWriter._write_piece
+    monkeypatch.setattr(
+        parallel.ParallelWriter, "_write_piece", lambda *piece: may_write.wait() and write(*piece)
+    )
+    first = np.ones(3 * PIECE, "u1")
+    weakref.finalize(first, is_free.set)
+    with contextlib.closing(spool("a")) as file, parallel.ParallelWriter(file, 2) as writer:
+        writer.write_at(0, first)
+        writer.write_at(3 * PIECE, np.zeros(PIECE + 1, "u1"))
+        del first
+        may_write.set()
+        assert is_free.wait(20)
+        assert writer.read_at(0, 5 * PIECE) == b"\1" * 3 * PIECE + bytes(PIECE + 1)

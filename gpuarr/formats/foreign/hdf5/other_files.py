@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import resource
-import stat
 from collections.abc import Hashable
 
 import h5py
@@ -29,19 +28,16 @@ _ITEMS_AT_ONCE = 4096
 def check_unchanged(stamps: Stamps) -> None:
     """HDF5 would not notice a change to a file that it has open."""
     for path, version in stamps.items():
-        if _version(_status(path)) != version:
+        if _version(path) != version:
             raise RewrittenError.of(path)
 
 
-def _version(status: os.stat_result | None) -> Hashable:
-    return status and (status.st_ino, status.st_mtime_ns, status.st_size)
-
-
-def _status(path: str) -> os.stat_result | None:
+def _version(path: str) -> Hashable:
     try:
-        return os.stat(path)
+        status = os.stat(path)
     except OSError:
         return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def check_all(dataset: h5py.Dataset) -> Stamps:
@@ -75,7 +71,7 @@ def _check(
         raise limits.over_limit(holder, "deeply nested virtual datasets", limit)
     if here not in known:
         if above and here[0] != above[0][0]:  # the first is watched through its descriptor
-            stamps.setdefault(holder, _version(os.stat(holder)))
+            stamps.setdefault(holder, _version(holder))
         if dataset.is_virtual:
             known[here] = _check_sources(dataset, stamps, known, (*above, here))
         else:
@@ -129,15 +125,19 @@ def _check_external(dataset: h5py.Dataset, stamps: Stamps) -> None:
             continue
         # It stays relative, since HDF5 opens it anew for each read.
         path, left = os.fsdecode(os.path.join(folder, name)), left - size
-        status = _status(path)
-        if status is None or not stat.S_ISREG(status.st_mode) or status.st_size < offset + size:
-            what = "is missing" if status is None else f"has only {status.st_size:,}"
-            raise CorruptFileError(
-                f"{_describe(dataset)} needs {offset + size:,} bytes of {path}, which "
-                f"{'is no regular file' if status and not stat.S_ISREG(status.st_mode) else what}: "
-                "put the right file back, or name its folder in HDF5_EXTFILE_PREFIX."
-            )
-        stamps[path] = _version(status)
+        stamps[path] = _version(path)
+        if stamps[path] is None:
+            what = "is missing"
+        elif not os.path.isfile(path):
+            what = "is no regular file"
+        elif os.path.getsize(path) < offset + size:
+            what = f"has only {os.path.getsize(path):,}"
+        else:
+            continue
+        raise CorruptFileError(
+            f"{_describe(dataset)} needs {offset + size:,} bytes of {path}, which {what}: "
+            "put the right file back, or name its folder in HDF5_EXTFILE_PREFIX."
+        )
 
 
 def _check_sources(
