@@ -30,3 +30,14 @@ def labelled(touch):
             return file["labels"][:].tolist(), file.attrs.get("classes")
 
     return pack
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "in").mkdir()
+    return tmp_path / "in"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.h5"
