@@ -4,6 +4,7 @@ import argparse
 import csv
 import os
 import re
+from functools import partial
 from typing import Any
 
 import gpuarr
@@ -40,30 +41,18 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
         "interrupted pack again to resume it.",
         epilog="Example: gpuarr pack embeddings/ all.h5 --key mean_representations/33",
     )
-    add = parser.add_argument
+    add, add_once = parser.add_argument, partial(parser.add_argument, action=_Once)
+    add_names = partial(add_once, type=_names, metavar="A,B,...")
     add("sources", nargs="+", metavar="SOURCE", help="a folder, a file or a quoted glob")
     add("output", metavar="OUTPUT", help="the .h5 file to write")
-    add("--key", action=_Once, metavar="PATH", help="the part of each file to keep, as outer/33")
-    add(
+    add_once("--key", metavar="PATH", help="the part of each file to keep, as outer/33")
+    add_once(
         "--labels",
-        action=_Once,
         metavar="folder|FILE",
         help="label each file by its folder, or by a CSV, TSV or JSON file of names and labels",
     )
-    add(
-        "--columns",
-        action=_Once,
-        type=_names,
-        metavar="A,B,...",
-        help="the headings of the columns that hold the labels",
-    )
-    add(
-        "--classes",
-        action=_Once,
-        type=_names,
-        metavar="A,B,...",
-        help="the classes, in the order of their numbers",
-    )
+    add_names("--columns", help="the headings of the columns that hold the labels")
+    add_names("--classes", help="the classes, in the order of their numbers")
     add("--shuffle", action="store_true", help="store the rows in a random order")
     add("--seed", type=int, default=0, metavar="N", help="for --shuffle; default: 0")
     add("--ragged", action="store_true", default=None, help="let the arrays differ in length")

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +20,6 @@ LABELS, NAMES = "labels", "names"
 Value = np.ndarray | bytes | str
 Fields = dict[str, Value]
 Ragged = bool | frozenset[str] | None
-
-_Vote = TypeVar("_Vote", bound=Hashable)
 
 
 class _Numbers(np.ndarray):
@@ -49,7 +47,8 @@ def to_fields(sample: Any, encode_label: Callable[[Any], Any] | None = None) -> 
 
 
 def _flatten(mapping: Mapping[Any, Any], prefix: str, fields: Fields) -> None:
-    _refuse_labels(mapping)
+    if type(mapping) is not dict:
+        _refuse_labels(mapping)
     for key, value in mapping.items():
         name = f"{prefix}{key}"
         if len(name) > MAX_NAME_BYTES:  # now, since each part inside it would repeat the name
@@ -112,7 +111,7 @@ def _stack(name: str, parts: list[Value]) -> np.ndarray:
 
 
 def size_of(fields: Fields) -> int:
-    return sum(v.nbytes if isinstance(v, np.ndarray) else len(v) for v in fields.values())
+    return sum([v.nbytes if isinstance(v, np.ndarray) else len(v) for v in fields.values()])
 
 
 @dataclass(frozen=True)
@@ -135,13 +134,11 @@ class Column:
                     value = cast_exactly(value, self.dtype)
                 if ragged and value.shape == (0,):
                     value = value.reshape(0, *self.shape)
-            if value.dtype == self.dtype and value.ndim:
+            if value.dtype == self.dtype and value.ndim == len(self.shape) + ragged:
                 if value.shape[ragged:] == self.shape:
                     return value
-                if value.shape[1:] == self.shape[1:] and value.ndim == len(self.shape) + ragged:
+                if not ragged and value.shape[1:] == self.shape[1:]:
                     raise self._misfit(name, value, " (if its length may vary, declare it ragged)")
-            elif value.dtype == self.dtype and not (ragged or self.shape):
-                return value
         raise self._misfit(name, value)
 
     def _misfit(self, name: str, value: Value, hint: str = "") -> ValueError:
@@ -232,5 +229,5 @@ def _infer_column(values: list[Any], ragged: bool | None, wary: bool) -> Column:
     return Column("ragged", dtype, inner) if ragged else Column("dense", dtype, (length, *inner))
 
 
-def _commonest(votes: Iterable[_Vote]) -> _Vote:
+def _commonest(votes: Iterable[Hashable]) -> Any:
     return Counter(votes).most_common(1)[0][0]

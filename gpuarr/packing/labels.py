@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,7 @@ def plan_labels(
         if path is None:
             return _from_folders(listing, classes)
         labels, beside = read_labels(path, listing, columns, classes), os.path.dirname(path)
-        samples = Samples(samples.length, listing)  # its keys are names, never a frame's index
+        samples = replace(samples, index=None)  # its keys are names, never a frame's index
     if is_a(labels, "pandas.DataFrame") and labels.shape[1] < (samples.length or 0):
         raise TypeError("labels is a DataFrame: pass one column, or labels.to_numpy() for several")
     if hasattr(labels, "items"):

@@ -26,7 +26,7 @@ class Listing:
     pattern: str = "*"  # that the first part of each name fits
 
     def path(self, name: str) -> str:
-        return os.path.join(self.root, name)
+        return f"{self.root.removesuffix('/')}/{name}"
 
 
 def local_path(path: Any) -> str:

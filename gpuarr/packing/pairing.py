@@ -30,7 +30,7 @@ class Samples:
     length: int | None  # as given, so with the files that are never packed
     listing: Listing | None = None
     index: Any = None  # of a pandas Series
-    is_set: bool = False
+    ordered: bool = True  # whether the caller chose their order, rather than a folder or a set
 
     def place(self, position: int) -> int:
         """Where a sample stood among those that were given."""
@@ -38,11 +38,6 @@ class Samples:
 
     def name(self, position: int) -> str:
         return repr(self.listing.names[position]) if self.listing else f"sample {position}"
-
-    @property
-    def ordered(self) -> bool:
-        """Whether the caller chose their order, rather than a folder."""
-        return not self.is_set and (self.listing is None or self.listing.places is not None)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import json
 import os
 import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from gpuarr import interrupts
@@ -49,13 +50,8 @@ class _Digests:
         self._facts.update(stamp.facts + b"\n")
         self._identities.update(stamp.identity + b"\n")
 
-    @property
-    def facts(self) -> str:
-        return self._facts.hexdigest()[:32]
-
-    @property
-    def identities(self) -> str:
-        return self._identities.hexdigest()[:32]
+    def summary(self) -> tuple[str, str]:
+        return self._facts.hexdigest()[:32], self._identities.hexdigest()[:32]
 
 
 class PartialPack:
@@ -98,9 +94,10 @@ class PartialPack:
         if not (source.shows_changes or trusting):
             return f"a dataset's samples may have changed since. {_HOW_TO_TRUST}"
         digests = _Digests(source.stamps(state["samples"]))
-        if digests.facts != state["sources"]:
+        facts, identities = digests.summary()
+        if facts != state["sources"]:
             return "sources that it holds have changed since"
-        if digests.identities != state.get("identities") and not trusting:
+        if identities != state.get("identities") and not trusting:
             return f"files that it holds were copied or rewritten since. {_HOW_TO_TRUST}"
         self.layout = {name: Column.from_json(column) for name, column in state["layout"]}
         self.done, self.skipped, self._digests = state["samples"], skipped, digests
@@ -125,13 +122,14 @@ class PartialPack:
         self._flush()
         if self.rows and self.layout is not None:
             self._write_log()
+            facts, identities = self._digests.summary()
             self._open_writer().attrs[STATE_ATTRIBUTE] = {
                 "finished": finished,
                 "samples": self.done,
                 "skipped": len(self.skipped),
                 "recipe": self._recipe,
-                "sources": self._digests.facts,
-                "identities": self._digests.identities,
+                "sources": facts,
+                "identities": identities,
                 "layout": [[name, column.to_json()] for name, column in self.layout.items()],
             }
             self._broken = True
@@ -147,11 +145,11 @@ class PartialPack:
 
     def publish(self) -> None:
         move_into_place(self.path, self._final_path, shards_to_remove)
-        self._remove_log()
+        Path(self._log_path).unlink(missing_ok=True)
 
     def discard(self) -> None:
         os.unlink(self.path)
-        self._remove_log()
+        Path(self._log_path).unlink(missing_ok=True)
 
     def _flush(self) -> None:
         with interrupts.deferred():
@@ -196,10 +194,6 @@ class PartialPack:
             with open(self._log_path, "a" if self._logged else "w", encoding="ascii") as log:
                 log.writelines(json.dumps(entry) + "\n" for entry in self.skipped[self._logged :])
             self._logged = len(self.skipped)
-
-    def _remove_log(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._log_path)
 
 
 def describe(error: Exception) -> str:

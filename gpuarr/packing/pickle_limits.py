@@ -75,11 +75,8 @@ def check_pickle(stream: BinaryIO, path: str, file_bytes: int) -> None:
 
 def check_sample(pickled: bytes, path: str, file_bytes: int) -> None:
     """The same, but quick for the many files of a folder that differ only in numbers and text."""
-    if len(pickled) <= _OUTLINED_BYTES:
-        outline = b"".join([token or pickle.NONE for token in _tokens().findall(pickled)])
-        if _is_harmless(outline):
-            return
-    check_pickle(io.BytesIO(pickled), path, file_bytes)
+    if len(pickled) > _OUTLINED_BYTES or not _is_harmless(tuple(_tokens().findall(pickled))):
+        check_pickle(io.BytesIO(pickled), path, file_bytes)
 
 
 @cache
@@ -95,7 +92,8 @@ def _tokens() -> re.Pattern[bytes]:
 
 
 @lru_cache(64)
-def _is_harmless(outline: bytes) -> bool:
+def _is_harmless(tokens: tuple[bytes, ...]) -> bool:
+    outline = b"".join(token or pickle.NONE for token in tokens)
     try:
         check_pickle(io.BytesIO(outline), "", 0)
     except (ValueError, UnsupportedError):

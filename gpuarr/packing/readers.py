@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -37,7 +36,7 @@ def read_value(name: str, data: bytes, key: Key) -> Any:
     """The suffix picks the reader. A file that has none is its bytes."""
     if data.startswith(refusals.LFS_MARK):
         raise UnsupportedError(f"it is {refusals.LFS_POINTER}")
-    reader = _READERS.get(os.path.splitext(name)[1].lower())
+    reader = _READERS.get(name[name.rfind(".") :].lower())
     if reader is None:
         if key:
             raise ValueError(f"a key reaches only into {', '.join(_READERS)} files")
@@ -172,26 +171,20 @@ def select(value: Any, key: Key) -> Any:
             choices = list(value)
         else:
             choices = list(range(len(value))) if isinstance(value, list | tuple) else []
-        step = _match(choices, key[taken:])
-        if step is None:
-            raise KeyError(_describe_missing(key[:taken], key[taken], choices))
-        value, taken = value[step[0]], taken + step[1]
+        choice, taken = _match(choices, key, taken)
+        value = value[choice]
     return value
 
 
-def _match(choices: list[Any], rest: Key) -> tuple[Any, int] | None:
-    """The choice that the start of `rest` names, and how many steps name it."""
-    if rest[0] in choices:
-        return rest[0], 1
+def _match(choices: list[Any], key: Key, taken: int) -> tuple[Any, int]:
+    """The choice that the next steps of `key` name, and how many steps are taken with those."""
+    if key[taken] in choices:
+        return key[taken], taken + 1
     by_text = {str(choice): choice for choice in choices}
-    for count in range(1, len(rest) + 1):
-        if (text := "/".join(map(str, rest[:count]))) in by_text:
-            return by_text[text], count
-    return None
-
-
-def _describe_missing(followed: Key, step: Any, choices: list[Any]) -> str:
-    place = f" under {'/'.join(map(str, followed))!r}" if followed else ""
+    for end in range(taken + 1, len(key) + 1):
+        if (text := "/".join(map(str, key[taken:end]))) in by_text:
+            return by_text[text], end
+    place = f" under {'/'.join(map(str, key[:taken]))!r}" if taken else ""
     named = some_of(choices, _MOST_KEYS_NAMED)
     there = f"the keys there are {named}" if choices else "what is there has no keys"
-    return f"it has no key {step!r}{place}; {there}"
+    raise KeyError(f"it has no key {key[taken]!r}{place}; {there}")

@@ -8,7 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Set
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -37,10 +37,7 @@ class _File(NamedTuple):
     position: int
     status: os.stat_result | None
     data: bytes | mmap.mmap | OSError | None  # None while a large one waits for room
-
-    @property
-    def size(self) -> int:
-        return self.status.st_size if self.status else 0
+    size: int = 0
 
 
 class Stamp(NamedTuple):
@@ -70,13 +67,12 @@ class Choices:
 
 class SampleSource(ABC):
     unit = "sample"
-    length: int | None = None
     resumable = False
     shows_changes = False  # whether its stamps show every change
     shuffles_itself = True
 
     def __init__(self, choices: Choices, samples: Samples) -> None:
-        self._choices = choices
+        self._choices, self.length = choices, samples.length
         self.labels = plan_labels(choices.labels, choices.columns, choices.classes, samples)
 
     @abstractmethod
@@ -136,17 +132,17 @@ class FileSource(SampleSource):
         small = prefetch(self._read, positions, self._workers, lambda _: _SMALL_BYTES)
         files = prefetch(self._read_large, small, self._workers, attrgetter("size"), _is_unread)
         with closing(small), closing(files):
-            for position, status, data in files:
+            for position, status, data, _ in files:
                 assert data is not None
                 if isinstance(data, mmap.mmap):
                     with data as mapping:
                         data = mapping[:]
                 name = _as_text(self._names[position])
-                yield Sample(name, self._parse(position, data), self._stamp(position, status))
+                yield Sample(name, self._parse(position, name, data), self._stamp(position, status))
 
     def stamps(self, count: int) -> Iterator[Stamp]:
         def stamp(position: int) -> Stamp:
-            return self._stamp(position, self._status(self._names[position]))
+            return self._stamp(position, self._status(position))
 
         return prefetch(stamp, itertools.islice(self._order, count), self._workers, lambda _: 0)
 
@@ -154,23 +150,23 @@ class FileSource(SampleSource):
         return self._listing.path(name)
 
     def _read(self, position: int, has_room: bool = False) -> _File:
-        name = self._names[position]
         try:
-            with closing(LocalFile.for_reading(self._listing.path(name))) as file:
+            with closing(LocalFile.for_reading(self.locate(self._names[position]))) as file:
                 status = os.fstat(file.descriptor)
                 size = status.st_size
                 if size <= _SMALL_BYTES or threading.get_ident() == self._consumer:
-                    return _File(position, status, file.read_at(0, size))
-                return _File(position, status, _read_to_mapping(file, size) if has_room else None)
+                    return _File(position, status, file.read_at(0, size), size)
+                data = _read_to_mapping(file, size) if has_room else None
+                return _File(position, status, data, size)
         except OSError as error:
-            return _File(position, self._status(name), error)
+            return _File(position, self._status(position), error)
 
     def _read_large(self, file: _File) -> _File:
         return self._read(file.position, has_room=True) if _is_unread(file) else file
 
-    def _status(self, name: str) -> os.stat_result | None:
+    def _status(self, position: int) -> os.stat_result | None:
         try:
-            return os.stat(self._listing.path(name))
+            return os.stat(self.locate(self._names[position]))
         except OSError:
             return None
 
@@ -181,17 +177,16 @@ class FileSource(SampleSource):
         identity = b"%d %d" % (status.st_ino, status.st_ctime_ns) if status else b""
         return Stamp(file.encode() + self._label_stamp(position), identity)
 
-    def _parse(self, position: int, data: bytes | OSError) -> Fields | Exception:
+    def _parse(self, position: int, name: str, data: bytes | OSError) -> Fields | Exception:
         if isinstance(data, OSError):
             return data
-        name = self._names[position]
         try:
             fields = self.labels.fields_of(read_value(name, data, self._choices.key))
             if len(fields) == 1:
                 fields = {LONE_NAME: fields.popitem()[1]}
             if NAMES in fields:
                 raise ValueError(f"its {NAMES!r} would hide the files' names: pick a part by key")
-            return {**self.labels.add_to(fields, position), NAMES: _as_text(name)}
+            return {**self.labels.add_to(fields, position), NAMES: name}
         except Exception as error:
             return error
 
@@ -202,9 +197,8 @@ def _is_unread(file: _File) -> bool:
 
 def _read_to_mapping(file: LocalFile, size: int) -> mmap.mmap | bytes:
     """Into memory of its own: malloc would keep what is freed, in a heap for each thread."""
-    mapping, done = mmap.mmap(-1, size, mmap.MAP_PRIVATE), 0
-    while done < size and (count := os.preadv(file.descriptor, [memoryview(mapping)[done:]], done)):
-        done += count
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    (done,) = file.read_ranges([(0, mapping)])
     return mapping if done == size else mapping[:done]
 
 
@@ -223,13 +217,12 @@ class DatasetSource(SampleSource):
         elif choices.labels is None and choices.classes:
             choices.classes.check_beside(dataset)
         self._dataset, self._largest = dataset, 0
-        self.length = len(dataset)
         # What is already in memory is quicker to pack again than to check.
         self.resumable = not isinstance(dataset, list | tuple | np.ndarray)
-        self._check_every = max(1, self.length // _SPOT_CHECKS)
-        self._order: Any = range(self.length)
+        self._check_every = max(1, len(dataset) // _SPOT_CHECKS)
+        self._order: Any = range(len(dataset))
         if choices.seed is not None:
-            self._order = np.random.default_rng(choices.seed).permutation(self.length)
+            self._order = np.random.default_rng(choices.seed).permutation(len(dataset))
 
     def samples(self, start: int) -> Generator[Sample, None, None]:
         # A dataset may share a file's cursor or a model between calls, so threads are opt-in.
@@ -244,10 +237,7 @@ class DatasetSource(SampleSource):
 
     def stamps(self, count: int) -> Iterator[Stamp]:
         for step in range(min(count, len(self._order))):
-            if step % self._check_every:
-                yield self._stamp(step, None)
-            else:
-                yield self._sample(step).stamp
+            yield self._stamp(step, None) if step % self._check_every else self._sample(step).stamp
 
     def _sample(self, step: int) -> Sample:
         position = int(self._order[step])
@@ -273,7 +263,7 @@ class StreamSource(SampleSource):
 
     def __init__(self, items: Iterator[Any], samples: Samples, choices: Choices) -> None:
         super().__init__(choices, samples)
-        self._items, self.length = items, samples.length
+        self._items = items
 
     def samples(self, start: int) -> Generator[Sample, None, None]:
         position = 0
@@ -302,12 +292,12 @@ def open_source(sources: Any, choices: Choices, own_files: Collection[str]) -> S
     def from_paths(paths: Collection[Any], index: Any = None) -> FileSource:
         listing = list_paths(paths, own_files, skip_hidden_folders=by_folder(choices.labels))
         if is_set:
-            listing = replace(listing, names=sorted(listing.names, key=natural_key), places=None)
-        return FileSource(Samples(len(paths), listing, index), choices)
+            listing.names.sort(key=natural_key)
+        return FileSource(Samples(len(paths), listing, index, ordered=not is_set), choices)
 
     if isinstance(sources, str | bytes | os.PathLike):
-        listing = replace(list_location(sources, own_files), places=None)
-        return FileSource(Samples(len(listing.names), listing), choices)
+        listing = list_location(sources, own_files)
+        return FileSource(Samples(len(listing.names), listing, ordered=False), choices)
     if isinstance(sources, Mapping) or is_a(sources, "pandas.DataFrame"):
         raise TypeError(
             f"a {type(sources).__name__} holds columns, not samples: store whole arrays with "
@@ -320,7 +310,7 @@ def open_source(sources: Any, choices: Choices, own_files: Collection[str]) -> S
         sources = list(sources)
     if _is_indexed(sources):
         in_memory = isinstance(sources, list | tuple | np.ndarray)
-        if in_memory and len(sources) and _is_path(sources[0]):
+        if in_memory and len(sources) and isinstance(sources[0], str | os.PathLike):
             return from_paths(sources, index)
         return DatasetSource(sources, index, choices)
     if not isinstance(sources, Iterable):
@@ -331,19 +321,15 @@ def open_source(sources: Any, choices: Choices, own_files: Collection[str]) -> S
     items = iter(sources)
     first = list(itertools.islice(items, 1))
     items = itertools.chain(first, items)
-    if first and _is_path(first[0]):
+    if first and isinstance(first[0], str | os.PathLike):
         return from_paths(list(items))
-    return StreamSource(items, Samples(_length(sources), is_set=is_set), choices)
+    return StreamSource(items, Samples(_length(sources), ordered=not is_set), choices)
 
 
 def _is_indexed(sources: Any) -> bool:
     if is_a(sources, "torch.utils.data.IterableDataset"):
         return False  # it inherits a __getitem__ that only raises
     return hasattr(sources, "__getitem__") and hasattr(sources, "__len__")
-
-
-def _is_path(item: Any) -> bool:
-    return isinstance(item, str | os.PathLike)
 
 
 def _length(sources: Any) -> int | None:

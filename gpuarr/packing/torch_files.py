@@ -6,16 +6,17 @@ as NumPy arrays, under a shorter list of permitted names. PyTorch gets every oth
 """
 
 import io
+import operator
 import pickle
 import struct
 import sys
-import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import deflate
 import numpy as np
 
 from gpuarr.errors import CorruptFileError, UnsupportedError, naming
@@ -109,13 +110,12 @@ class _Archive:
             raise ValueError("not a small zip archive")
         total = 0
         for _ in range(count):
-            mark, method, crc, size, *lengths, header = _ZIP_ENTRY.unpack_from(data, at)
+            mark, method, crc, size, name, extras, note, header = _ZIP_ENTRY.unpack_from(data, at)
             at += _ZIP_ENTRY.size
-            if mark != b"PK\1\2" or method or 0xFFFFFFFF in (size, header):
+            if mark != b"PK\1\2" or method:
                 raise ValueError("compressed, or over 4 GiB")
-            name = data[at : at + lengths[0]].partition(b"/")[2].decode()
-            self.members[name] = header, size, crc
-            at, total = at + sum(lengths), total + size
+            self.members[data[at : at + name].partition(b"/")[2].decode()] = header, size, crc
+            at, total = at + name + extras + note, total + size
         if len(data) - _ZIP_END.size - at not in (0, _ZIP64_END_BYTES) or total > len(data):
             raise ValueError("several archives in a row, or members that overlap")
 
@@ -124,7 +124,7 @@ class _Archive:
         start = header + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(self._data, header))
         member = self._data[start : start + size]
         # torch.save can be told to leave the checksums at zero.
-        if len(member) < size or (crc and zlib.crc32(member) != crc):
+        if len(member) < size or (crc and deflate.crc32(member) != crc):
             raise CorruptFileError(f"it is damaged ({name} does not match its checksum)")
         return member
 
@@ -150,25 +150,22 @@ class _LazyArchive:
         return ZipMember(self._file, info, self._verify and info.CRC != 0)
 
 
+@dataclass(slots=True, eq=False)
 class TorchDtype:
     """Or a class of storage. It is no string, which would pass for the file's text."""
 
-    __slots__ = ("name",)
-
-    def __init__(self, name: str) -> None:
-        self.name = name
+    name: str
 
     def __repr__(self) -> str:
         return f"torch.{self.name}"
 
 
+@dataclass(slots=True, eq=False)
 class _Storage:
     """Only the source of a tensor. It is no tuple, which would pass for a sample's parts."""
 
-    __slots__ = ("data", "dtype")
-
-    def __init__(self, dtype: TorchDtype, data: bytes | ZipMember) -> None:
-        self.dtype, self.data = dtype, data
+    dtype: TorchDtype
+    data: bytes | ZipMember
 
     def __repr__(self) -> str:
         return "a torch storage"
@@ -207,6 +204,13 @@ def _new_ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
     return OrderedDict(pairs)
 
 
+@cache
+def _numpy_dtype(name: str) -> np.dtype:
+    if name not in _NEWER_DTYPES and name not in _STORAGE_DTYPES.values():
+        raise ValueError("not a plain dtype")
+    return np.dtype(name) if hasattr(np, name) else extension_dtype(name)
+
+
 def _rebuild_tensor(
     storage: _Storage,
     offset: int,
@@ -216,24 +220,23 @@ def _rebuild_tensor(
     hooks: Any,
     lazy_signs: Any = None,
 ) -> Any:
-    name, data = storage.dtype.name, storage.data
-    is_known = name in _NEWER_DTYPES or name in _STORAGE_DTYPES.values()
-    if lazy_signs or not is_known or not isinstance(data, bytes | ZipMember):
+    dtype, data = _numpy_dtype(storage.dtype.name), storage.data
+    if lazy_signs or not isinstance(data, bytes | ZipMember):
         raise ValueError("not a plain tensor")
     if type(shape) is not tuple or type(strides) is not tuple or len(shape) > limits.MAX_READ_RANK:
         raise ValueError("not a plain shape")
-    if not all(type(number) is int for number in (offset, *shape, *strides)):
+    numbers = (offset, *shape, *strides)
+    if len(shape) != len(strides) or set(map(type, numbers)) != {int}:
         raise ValueError("not a plain shape")
-    dtype = np.dtype(name) if hasattr(np, name) else extension_dtype(name)
     size, stored_bytes = dtype.itemsize, len(data) if isinstance(data, bytes) else data.size
     if min(shape, default=1) == 0:
         offset, strides = 0, (0,) * len(shape)
     else:
         # In Python's integers: NumPy's own check can overflow, and passes any empty buffer.
-        last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        if min((offset, *shape, *strides)) < 0 or (last + 1) * size > stored_bytes:
+        last = offset + sum(map(operator.mul, shape, strides)) - sum(strides)
+        if min(numbers) < 0 or (last + 1) * size > stored_bytes:
             raise CorruptFileError("it is damaged (a tensor lies outside its storage)")
-    steps = tuple(step * size for step in strides)
+    steps = tuple([step * size for step in strides])
     if isinstance(data, bytes):
         return np.ndarray(shape, dtype, data, offset * size, steps)
     return TensorInFile(data, shape, dtype, offset * size, steps, bool(requires_grad))
