@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from gpuarr.datasets.columns import is_padded
 from gpuarr.datasets.joined import Column
 from gpuarr.devices import intake
 from gpuarr.engines.spec import whole_number
@@ -60,7 +59,7 @@ def parse_buffer(value: Any) -> int:
 
 def parse_pads(pad_value: Any, columns: Sequence[Column]) -> dict[str, np.ndarray]:
     """The padding of each ragged array, from one value for all or a mapping by name."""
-    dtypes = {column.name: column.dtype for column in columns if is_padded(column)}
+    dtypes = {column.name: column.dtype for column in columns if column.row_kind == "array"}
     if not isinstance(pad_value, Mapping):
         pad_value = dict.fromkeys(dtypes, pad_value)
     for name in pad_value:
@@ -95,7 +94,9 @@ def parse_indices(indices: Any, count: int) -> np.ndarray:
     """A new int64 array of indices from 0 up. Negative ones count from the end."""
     if hasattr(indices, "__cuda_array_interface__"):
         indices = indices.tolist()
-    found = np.asarray(indices if hasattr(indices, "__array__") else _listed(indices))
+    if not (hasattr(indices, "__array__") or np.iterable(indices)):
+        raise TypeError(f"indices must be a sequence of whole numbers, not {indices!r}")
+    found = np.asarray(indices if hasattr(indices, "__array__") else list(indices))
     if found.dtype == bool and found.ndim == 1:
         if len(found) != count:
             raise IndexError(f"the mask has {len(found)} entries, but there are {count} rows")
@@ -111,13 +112,6 @@ def parse_indices(indices: Any, count: int) -> np.ndarray:
     found = found.astype(np.int64)
     found[found < 0] += count
     return found
-
-
-def _listed(values: Any) -> list[Any]:
-    try:
-        return list(values)
-    except TypeError:
-        raise TypeError(f"indices must be a sequence of whole numbers, not {values!r}") from None
 
 
 def parse_split(parts: Any, count: int) -> list[int]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,20 +30,6 @@ _NO_LIMIT = 1 << 62
 _MOST_SCAN_BYTES = 16 << 20
 
 
-class Loaded(Protocol):
-    """Rows in memory. What it returns is a copy."""
-
-    def rows(self, indices: np.ndarray) -> Any:
-        """A sequence with one item for each row."""
-
-    def batch(self, indices: np.ndarray, pad: Any, allocate: Allocate) -> dict[str, Any]:
-        """This array's entries in a batch. `pad` is None unless it `is_padded`."""
-
-
-def is_padded(column: Column) -> bool:
-    return column.row_kind == "array"
-
-
 def step_bytes(array: StoredArray) -> int:
     """Of one position along axis 0."""
     return math.prod(array.shape[1:]) * array.dtype.itemsize
@@ -67,7 +53,7 @@ def check_row_reads(column: Column, bytes_at_once: int = 0) -> None:
 
 def load_rows(
     column: Column, rows: Rows, call: Call | None = None, allocate: Allocate = np.empty
-) -> Loaded:
+) -> "Loaded":
     """Read each row once, in the file's order. With a `call`, its threads decode them."""
     kind = _DenseRows if column.row_kind == "dense" else _RaggedRows
     return kind(column, rows, call, allocate)
@@ -179,6 +165,7 @@ class _RaggedRows:
         return self._column.split(joined.view(self._column.values.dtype), lengths)
 
     def batch(self, indices: np.ndarray, pad: Any, allocate: Allocate) -> dict[str, Any]:
+        """`pad` is None for bytes and strings, which come as a list."""
         name = self._column.name
         if pad is None:
             return {name: self.rows(indices)}
@@ -200,3 +187,7 @@ class _RaggedRows:
             indices = self._places[indices]
         starts = self._edges[indices]
         return starts, self._edges[indices + 1] - starts
+
+
+# Rows in memory. `rows` gives copies of some, and `batch` this array's entries in a batch.
+Loaded = _DenseRows | _RaggedRows

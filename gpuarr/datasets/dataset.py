@@ -17,8 +17,6 @@ from gpuarr.engines.spec import whole_number
 from gpuarr.layout.grid import CHUNK_BYTES
 from gpuarr.storage.location import Where
 
-Path = Where
-
 _MOST_ROWS_AHEAD = 4096
 
 
@@ -35,7 +33,7 @@ class Dataset:
 
     def __init__(
         self,
-        path: Path | Iterable[Path],
+        path: Where | Iterable[Where],
         *,
         arrays: str | Sequence[str] | None = None,
         unpack: bool = True,
@@ -84,7 +82,7 @@ class Dataset:
         for start in range(0, len(self), step):
             yield from self.__getitems__(range(len(self))[start : start + step])
 
-    def index(self, name: Path) -> int:
+    def index(self, name: Where) -> int:
         """The row here of a packed file, by its path below the packed folder, as in `names`."""
         rows = self._contents.rows_named(name)
         if isinstance(self._rows, range):
@@ -118,8 +116,7 @@ class Dataset:
                 f"index counts from 0, so it cannot be {index} with num_shards={num_shards}"
             )
         equal = arguments.flag(drop_last, "drop_last")
-        part = order.part(len(self), num_shards, index, equal)
-        view = self._view(self._rows[part.start : part.stop])
+        view = self._view(order.pick(self._rows, order.part(len(self), num_shards, index, equal)))
         view._shards = ranks.with_shard(self._shards, num_shards, index)
         view._size_bounds = order.part_sizes(self._size_bounds, num_shards, equal)
         return view

@@ -12,11 +12,11 @@ import numpy as np
 from gpuarr import _native, process
 from gpuarr.datasets import arguments, dicts, order
 from gpuarr.datasets.columns import LENGTHS_SUFFIX, check_row_reads, in_groups
-from gpuarr.datasets.dataset import Dataset, Path
+from gpuarr.datasets.dataset import Dataset
 from gpuarr.datasets.gpu_rows import GpuWindows
 from gpuarr.datasets.joined import Rows, ascends
 from gpuarr.datasets.planning import plan_draws, plan_reads
-from gpuarr.datasets.prefetch import Origin, Prefetcher
+from gpuarr.datasets.prefetch import Prefetcher, Share
 from gpuarr.datasets.ranks import Ranks, Role
 from gpuarr.devices import cuda, host
 from gpuarr.devices.feed import Feed, StagedBatch, check_deliverable
@@ -25,7 +25,7 @@ from gpuarr.engines.spec import whole_number
 from gpuarr.layout.selection import as_array
 from gpuarr.layout.sizes import format_bytes
 from gpuarr.pipeline.call import Settings
-from gpuarr.storage.location import is_file_object
+from gpuarr.storage.location import Where, is_file_object
 
 Batch = dict[str, Any]
 
@@ -38,16 +38,6 @@ _DIFFERENCES = {
     "weights": "with other weights",
     "shard": "with the rows divided among the ranks in another way",
 }
-
-
-@dataclass(frozen=True)
-class _Share:
-    """What one rank reads, and where it delivers."""
-
-    role: Role
-    batches: order.Batches
-    source: Origin
-    placement: Placement
 
 
 @dataclass
@@ -96,7 +86,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Dataset | Path | Sequence[Path],
+        dataset: Dataset | Where | Sequence[Where],
         batch_size: int = 256,
         shuffle: bool = True,
         seed: int = 0,
@@ -130,7 +120,7 @@ class Loader:
         self._totals = None if weights is None else self._running_totals(weights)
         self._weights_checksum = None if self._totals is None else _native.crc32c(self._totals)
         self._rows_checksum = _checksum(self.dataset._rows) ^ self.dataset._contents.checksum()
-        self._planned: _Share | None = None
+        self._planned: Share | None = None
         if not self._ranks.lack_one():
             self._share()  # bad arguments are refused now, rather than in the loop
 
@@ -196,14 +186,14 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_planned": None}  # it holds open arrays and decoded rows
 
-    def _share(self) -> _Share:
+    def _share(self) -> Share:
         role = self._ranks.find(self.dataset._shards)
         if self._planned is None or self._planned.role != role:
             self._planned = None  # its rows would count against the memory for the new one
             self._planned = self._plan(role)
         return self._planned
 
-    def _plan(self, role: Role) -> _Share:
+    def _plan(self, role: Role) -> Share:
         # Whatever starts the process group late also selects each rank's GPU late.
         placement = Placement.parse(self._device, self._framework)
         columns, rows, size = self.dataset._columns(), self.dataset._rows, self.batch_size
@@ -213,12 +203,12 @@ class Loader:
         else:
             batches = order.Batches.of(len(rows), size, role.rank, role.world_size, self._drop_last)
         if not self._shuffle:  # this rank gets the same rows in every epoch, and needs no others
-            rows = rows[batches.share.start : batches.share.stop]
+            rows = order.pick(rows, batches.share)
             batches = order.Batches(range(len(rows)), size, batches.count)
         elif not ascends(rows):
             rows = np.sort(as_array(rows))
-        source = Origin(columns, rows, plan_reads(columns, rows, self._buffer), self._pads, {})
-        share = _Share(role, batches, source, placement)
+        plan = plan_reads(columns, rows, self._buffer)
+        share = Share(role, placement, batches, columns, rows, plan, self._pads, {})
         self._check_arrays(share)
         self._check_buffer(share)
         return share
@@ -236,7 +226,7 @@ class Loader:
         totals /= totals[-1]
         return totals
 
-    def _first_batch(self, progress: _Progress, share: _Share) -> int:
+    def _first_batch(self, progress: _Progress, share: Share) -> int:
         """Where a pass goes on from a loaded state. Between epochs, any setting may change."""
         saved, count = progress.settings, share.batches.count
         if saved is None:
@@ -262,15 +252,15 @@ class Loader:
             raise ValueError(f"the state is at batch {progress.batch}, but an epoch has {count}")
         return progress.batch
 
-    def _run(self, progress: _Progress, share: _Share) -> Iterator[Batch]:
+    def _run(self, progress: _Progress, share: Share) -> Iterator[Batch]:
         key = (self._seed, progress.epoch)
         epoch = self._epoch(share, progress)
         dicts.introduce()  # before the threads would race to
-        source, feed, gpu = share.source, Feed(share.placement), share.placement.gpu
+        feed, gpu = Feed(share.placement), share.placement.gpu
         on_gpu = GpuWindows(feed)
         if gpu is not None and self._transform is None:
-            unread = [column for column in source.columns if column.name not in source.resident]
-            on_gpu.reserve(unread, source.rows, source.plan, self._totals is not None)
+            unread = [column for column in share.columns if column.name not in share.resident]
+            on_gpu.reserve(unread, share.rows, share.plan, self._totals is not None)
 
         def finish(batch: Batch, number: int) -> StagedBatch:
             rng_key = (*key, share.role.rank, number)
@@ -283,7 +273,7 @@ class Loader:
             feed.send(prefetcher.take())
             prefetcher.start()
 
-        prefetcher = Prefetcher(source, epoch, progress.batch, self._threads, on_gpu, finish)
+        prefetcher = Prefetcher(share, epoch, progress.batch, self._threads, on_gpu, finish)
         with feed, prefetcher:
             prefetcher.start()
             while progress.batch < share.batches.count:
@@ -295,16 +285,16 @@ class Loader:
         if self._progress is progress:  # and not since replaced, as by `set_epoch`
             self._progress = progress.following()
 
-    def _epoch(self, share: _Share, progress: _Progress) -> order.Epoch:
-        source, key, restart = share.source, (self._seed, progress.epoch), 0
+    def _epoch(self, share: Share, progress: _Progress) -> order.Epoch:
+        key, restart = (self._seed, progress.epoch), 0
         if not self._shuffle:
-            return order.Epoch(source.plan.layout, share.batches, None)
+            return order.Epoch(share.plan.layout, share.batches, None)
         if self._totals is None:
             if share.role.world_size > 1 and not share.role.has_own_shard:
                 key, restart = (self._seed, progress.division), progress.restart
-            return order.Epoch(source.plan.layout, share.batches, key, restart=restart)
+            return order.Epoch(share.plan.layout, share.batches, key, restart=restart)
         drawn = order.draws(self._totals, "draws", *key)
-        layout = plan_draws(source.columns, order.pick(source.rows, drawn), source.plan)
+        layout = plan_draws(share.columns, order.pick(share.rows, drawn), share.plan)
         return order.Epoch(layout, share.batches, key, drawn)
 
     def _transformed(self, batch: Batch, rng_key: tuple[int, ...]) -> Mapping[str, Any]:
@@ -315,9 +305,9 @@ class Loader:
             raise TypeError(f"transform must return the batch as a dict, not {type(made).__name__}")
         return made
 
-    def _order_settings(self, share: _Share) -> dict[str, Any]:
+    def _order_settings(self, share: Share) -> dict[str, Any]:
         """Everything but the seed and the epoch that decides which rows a batch holds."""
-        layout = share.source.plan.layout
+        layout = share.plan.layout
         shape = layout.window_bytes, layout.run_bytes, layout.row_bytes.each, len(layout.run_starts)
         streams = self._shuffle and layout.window_bytes is not None
         return {
@@ -334,21 +324,21 @@ class Loader:
             "batches": share.batches.count,
         }
 
-    def _check_arrays(self, share: _Share) -> None:
-        for column in share.source.columns:
+    def _check_arrays(self, share: Share) -> None:
+        for column in share.columns:
             lengths = column.name + LENGTHS_SUFFIX
             if column.name in self._pads and lengths in self.dataset.arrays:
                 raise ValueError(
                     f"the lengths of {column.name!r} would hide the file's array {lengths!r}: "
                     "leave that out with gpuarr.Dataset(path, arrays=[...])"
                 )
-            if column.name not in share.source.plan.resident:
+            if column.name not in share.plan.resident:
                 check_row_reads(column, self._buffer)
             if self._transform is None:
                 check_deliverable(share.placement, column.dtype)
 
-    def _check_buffer(self, share: _Share) -> None:
-        plan, shown = share.source.plan, format_bytes(self._buffer)
+    def _check_buffer(self, share: Share) -> None:
+        plan, shown = share.plan, format_bytes(self._buffer)
         try:
             host.check_fits(min(self._buffer, plan.total_bytes))
         except MemoryError:

@@ -78,11 +78,14 @@ def stratified(classes: np.ndarray, sizes: list[int], *key: int | str) -> np.nda
     return part_of
 
 
-def pick(positions: Positions, indices: np.ndarray) -> np.ndarray:
-    """`positions[indices]`, for a range too."""
-    if isinstance(positions, range):
-        return positions.start + positions.step * indices
-    return positions[indices]
+def pick(positions: Positions, indices: Positions) -> Any:
+    """`positions[indices]`, not always as a copy. Either may be a range, `indices` with no gaps."""
+    if isinstance(indices, range):
+        return positions[indices.start : indices.stop]
+    if not isinstance(positions, range):
+        return positions[indices]
+    is_identity = positions.start == 0 and positions.step == 1
+    return indices if is_identity else positions.start + positions.step * indices
 
 
 def part(count: int, parts: int, index: int, equal: bool = False) -> range:
@@ -243,11 +246,7 @@ class Epoch:
     def rows(self, window: range) -> tuple[Positions, np.ndarray]:
         """A window's positions, ascending, and indices into them in the order of delivery."""
         positions, picks = self._rows(window)
-        if self._drawn is None:
-            return positions, picks
-        if isinstance(positions, range):
-            return self._drawn[positions.start : positions.stop], picks
-        return self._drawn[positions], picks
+        return (positions if self._drawn is None else pick(self._drawn, positions)), picks
 
     def _rows(self, window: range) -> tuple[Positions, np.ndarray]:
         start, stop = self.batches.start(window.start), self.batches.start(window.stop)
@@ -257,7 +256,7 @@ class Epoch:
             rows = self._layout.rows
             picks = permutation(rows, "rows", *self._key)
             if self._restart:
-                share = picks[self.batches.share.start : self.batches.share.stop]
+                share = pick(picks, self.batches.share)
                 share[:] = share[permutation(len(share), "restart", *self._restart)]
             return range(rows), picks[start:stop]
         picks = permutation(stop - start, "window", *(self._restart or self._key), start)

@@ -28,9 +28,7 @@ _CHUNK_BITS = 36  # of a chunk's number, below those of its file's
 
 @dataclass(frozen=True)
 class Plan:
-    resident: tuple[
-        str, ...
-    ]  # arrays that are read once and kept; the others come window by window
+    resident: tuple[str, ...]  # arrays that are read once and kept; the others come in windows
     layout: Layout
     total_bytes: int  # of all the rows
 
@@ -40,7 +38,8 @@ class _Survey:
     """What one array's rows take in memory, and the positions at which its chunks begin."""
 
     column: AnyArray  # of several files, the one that stands for all
-    row_bytes: RowBytes
+    each: int  # as in `RowBytes`
+    ragged: np.ndarray | int
     total: int
     chunk_starts: np.ndarray
     files: int
@@ -48,10 +47,10 @@ class _Survey:
 
 def plan_reads(columns: Sequence[Column], rows: Rows, buffer: int) -> Plan:
     """Runs and windows are planned as if `rows` ascended, which they do when shuffled."""
-    count, step, surveys = len(rows), _step(rows), _surveys(columns, rows)
+    count, surveys = len(rows), _surveys(columns, rows)
     total = sum(survey.total for survey in surveys)
     if not count or total + _INDEX_BYTES * count <= buffer:
-        layout = Layout(count, _row_bytes([], count, step), None, 1, np.zeros(1, np.int64))
+        layout = Layout(count, _row_bytes([], rows), None, 1, np.zeros(1, np.int64))
         return Plan(tuple(column.name for column in columns), layout, total)
 
     # Labels and the like are kept: they would cost as many seeks as the bulk of the data does.
@@ -81,24 +80,21 @@ def _step(rows: Rows) -> int:
 
 
 def _surveys(columns: Sequence[Column], rows: Rows) -> list[_Survey]:
-    return sorted((_survey(column, rows, _step(rows)) for column in columns), key=lambda s: s.total)
+    return sorted((_survey(column, rows) for column in columns), key=lambda s: s.total)
 
 
 def _in_windows(surveys: Sequence[_Survey], rows: Rows, window_bytes: int) -> Layout:
-    count, step = len(rows), _step(rows)
-    row_bytes = _row_bytes(surveys, count, step)
+    count, row_bytes = len(rows), _row_bytes(surveys, rows)
     run_bytes = _run_bytes(surveys, int(row_bytes.before(count)), window_bytes)
     run_starts = surveys[-1].chunk_starts
     if len(run_starts) * run_bytes < row_bytes.before(count):
-        run_starts = np.arange(0, count, step)  # chunks are longer than runs
+        run_starts = np.arange(0, count, row_bytes.step)  # chunks are longer than runs
     return Layout(count, row_bytes, window_bytes, run_bytes, run_starts)
 
 
-def _row_bytes(surveys: Sequence[_Survey], count: int, step: int) -> RowBytes:
-    ragged = np.zeros(count // step + 1, np.int64)
-    for survey in surveys:
-        ragged += survey.row_bytes.ragged
-    return RowBytes(_INDEX_BYTES + sum(s.row_bytes.each for s in surveys), ragged, step)
+def _row_bytes(surveys: Sequence[_Survey], rows: Rows) -> RowBytes:
+    ragged = np.zeros(len(rows) // _step(rows) + 1, np.int64) + sum(s.ragged for s in surveys)
+    return RowBytes(_INDEX_BYTES + sum(s.each for s in surveys), ragged, _step(rows))
 
 
 def _run_bytes(surveys: Sequence[_Survey], memory_bytes: int, window_bytes: int) -> int:
@@ -130,8 +126,8 @@ def _stored_chunk_bytes(array: StoredArray) -> int:
     return array.grid.chunk_bytes
 
 
-def _survey(column: Column, rows: Rows, step: int) -> _Survey:
-    model, count = model_of(column), len(rows)
+def _survey(column: Column, rows: Rows) -> _Survey:
+    model, step = model_of(column), _step(rows)
     size, is_ragged = step_bytes(model.values), isinstance(model, StoredRagged)
     marks, chunk_starts = [np.zeros(1, np.int64)], [np.zeros(0, np.int64)]
     total, last_chunk, files = 0, -1, set()
@@ -150,12 +146,9 @@ def _survey(column: Column, rows: Rows, step: int) -> _Survey:
             ends = total + np.cumsum(lengths) * size
             marks.append(ends[(-first - 1) % step :: step].copy())
             total = int(ends[-1])
-    if is_ragged:
-        row_bytes = RowBytes(_SPAN_BYTES, np.concatenate(marks), step)
-    else:
-        row_bytes = RowBytes(size, np.zeros(count // step + 1, np.int64), step)
-    total += count * row_bytes.each
-    return _Survey(model, row_bytes, total, np.concatenate(chunk_starts), len(files))
+    each, ragged = (_SPAN_BYTES, np.concatenate(marks)) if is_ragged else (size, 0)
+    total += len(rows) * each
+    return _Survey(model, each, ragged, total, np.concatenate(chunk_starts), len(files))
 
 
 def _spans(array: AnyArray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | int]:

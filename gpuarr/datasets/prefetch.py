@@ -23,9 +23,11 @@ from gpuarr.datasets.columns import Allocate, Loaded, load_rows
 from gpuarr.datasets.gpu_rows import GpuRows, GpuWindows
 from gpuarr.datasets.joined import Column, Rows, model_of
 from gpuarr.datasets.planning import Plan
+from gpuarr.datasets.ranks import Role
 from gpuarr.devices.cuda import DeviceArray
 from gpuarr.devices.feed import StagedBatch
 from gpuarr.devices.host import available_cores
+from gpuarr.devices.placement import Placement
 from gpuarr.layout.grid import CHUNK_BYTES, Shape, round_up
 from gpuarr.layout.selection import Positions
 from gpuarr.pipeline.call import Call, Settings
@@ -39,9 +41,12 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What every pass of a Loader reads from."""
+class Share:
+    """What one rank reads in every pass, and where it delivers."""
 
+    role: Role
+    placement: Placement
+    batches: order.Batches
     columns: Sequence[Column]
     rows: Rows
     plan: Plan
@@ -50,6 +55,7 @@ class Origin:
 
 
 class _RowsInMemory(NamedTuple):
+    first: int  # the place of its first row in the line of all ranks' rows
     positions: Positions
     picks: np.ndarray
     streamed: dict[str, Loaded | GpuRows]
@@ -71,25 +77,26 @@ class Prefetcher:
 
     def __init__(
         self,
-        source: Origin,
+        share: Share,
         epoch: order.Epoch,
         first: int,
         threads: int | None,
         on_gpu: GpuWindows,
         finish: Callable[[dict[str, Any], int], StagedBatch],
     ) -> None:
-        self._source, self._epoch, self._on_gpu, self._finish = source, epoch, on_gpu, finish
+        self._share, self._epoch, self._on_gpu, self._finish = share, epoch, on_gpu, finish
         self._taken = self._started = first
         self._threads, self._cores = threads, threads or available_cores()
         self._planned: Iterator[range] = (w for w in epoch.windows() if w.stop > first)
         self._reader = Pool(0 if process.holds_h5py() else 1)  # a thread would wait for its lock
-        size = source.plan.layout.window_bytes or 0
+        size = share.plan.layout.window_bytes or 0
         self._window_memory = deque(np.empty(size, np.uint8) for _ in range(2))  # they take turns
         self._windows: deque[tuple[range, Task[_RowsInMemory]]] = deque()
         self._workers = Window(self._cores, _BATCHES_BYTES, ahead=True)
         self._batches: deque[_Batch] = deque()
         self._batch_memory = BufferPool(_BATCHES_BYTES // 4)
-        self._largest, self._batch_bytes = -1, _BATCHES_BYTES // 2  # until one's size is known
+        self._largest, self._typical = -1, Job()  # which stands for any batch
+        self._typical.nbytes = _BATCHES_BYTES // 2  # until one's size is known
 
     def __enter__(self) -> Self:
         return self
@@ -112,12 +119,8 @@ class Prefetcher:
             read = partial(self._read, batches, self._window_memory[0], self._on_gpu.next_window())
             self._windows.append((batches, self._reader.submit(read)))
         for batches, window in self._windows:
-            while self._started in batches:
-                batch = _Batch(
-                    partial(self._make, window, batches, self._started), self._batch_bytes
-                )
-                if not self._workers.has_room(batch):
-                    return
+            while self._started in batches and self._workers.has_room(self._typical):
+                batch = _Batch(partial(self._make, window, self._started), self._typical.nbytes)
                 self._workers.add(batch)
                 self._batches.append(batch)
                 self._started += 1
@@ -133,9 +136,9 @@ class Prefetcher:
         assert staged is not None
         if staged.nbytes > self._largest:
             self._largest = staged.nbytes
-            self._batch_bytes = max(staged.nbytes, _BATCHES_BYTES // (2 * self._cores))
+            self._typical.nbytes = max(staged.nbytes, _BATCHES_BYTES // (2 * self._cores))
             if self._threads:  # the user gets that many, whatever memory they take
-                self._batch_bytes = _BATCHES_BYTES // (self._threads + 1)
+                self._typical.nbytes = _BATCHES_BYTES // (self._threads + 1)
         self._taken += 1
         if self._taken == self._windows[0][0].stop:
             self._windows.popleft()
@@ -144,10 +147,10 @@ class Prefetcher:
     def _read(
         self, batches: range, memory: np.ndarray, on_gpu: dict[str, DeviceArray]
     ) -> _RowsInMemory:
-        source, streamed = self._source, {}
+        share, streamed = self._share, {}
         positions, picks = self._epoch.rows(batches)
         allocate = _parts_of(memory)
-        chunk_bytes = max(model_of(column).values.grid.chunk_bytes for column in source.columns)
+        chunk_bytes = max(model_of(column).values.grid.chunk_bytes for column in share.columns)
         affordable = max(1, _DECODING_BYTES // (3 * max(CHUNK_BYTES, chunk_bytes)))
 
         def load(column: Column, rows: Rows, allocate: Allocate) -> Loaded | GpuRows:
@@ -155,30 +158,26 @@ class Prefetcher:
             return found or load_rows(column, rows, call, allocate)
 
         with Call(Settings("cpu", self._threads or min(self._cores, affordable))) as call:
-            for column in source.columns:
-                if column.name not in source.plan.resident:
-                    streamed[column.name] = load(column, self._rows_at(positions), allocate)
-                elif column.name not in source.resident:
-                    source.resident[column.name] = load(column, source.rows, np.empty)
-        return _RowsInMemory(positions, picks, streamed)
+            for column in share.columns:
+                if column.name not in share.plan.resident:
+                    rows = order.pick(share.rows, positions)
+                    streamed[column.name] = load(column, rows, allocate)
+                elif column.name not in share.resident:
+                    share.resident[column.name] = load(column, share.rows, np.empty)
+        return _RowsInMemory(share.batches.start(batches.start), positions, picks, streamed)
 
-    def _rows_at(self, positions: Positions) -> Rows:
-        if isinstance(positions, range):
-            return self._source.rows[positions.start : positions.stop]
-        return order.pick(self._source.rows, positions)
-
-    def _make(self, pending: Task[_RowsInMemory], batches: range, number: int) -> StagedBatch:
-        source, window = self._source, self._reader.take(pending)
-        first, start, stop = map(self._epoch.batches.start, (batches.start, number, number + 1))
-        picks = window.picks[start - first : stop - first]
+    def _make(self, pending: Task[_RowsInMemory], number: int) -> StagedBatch:
+        share, window = self._share, self._reader.take(pending)
+        start, stop = share.batches.start(number), share.batches.start(number + 1)
+        picks = window.picks[start - window.first : stop - window.first]
         positions = order.pick(window.positions, picks)
         batch: dict[str, Any] = {}
-        for column in source.columns:
-            pad, allocate = source.pads.get(column.name), self._batch_memory.empty
+        for column in share.columns:
+            pad, allocate = share.pads.get(column.name), self._batch_memory.empty
             if column.name in window.streamed:
                 batch |= window.streamed[column.name].batch(picks, pad, allocate)
             else:
-                batch |= source.resident[column.name].batch(positions, pad, allocate)
+                batch |= share.resident[column.name].batch(positions, pad, allocate)
         return self._finish(batch, number)
 
 
