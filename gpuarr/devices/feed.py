@@ -86,7 +86,7 @@ class Feed:
                 array = array.view(place.result_dtype(array.dtype))
             if place.gpu is not None and place.framework == "jax":
                 # Only XLA knows when its kernels are done with an earlier batch's memory.
-                staged.values[name] = jax_arrays.from_numpy(array, place.gpu)
+                staged.values[name] = jax_arrays.from_numpy(array, place.gpu, place.named)
             elif place.gpu is not None:
                 _pin(staged, name, array, place.gpu)
             elif place.framework:

@@ -270,6 +270,7 @@ class Jax:
 
     def __init__(self, gpus=(0, 1), preallocated=4 << 20):
         self.allocator, self.bytes_copied_to_host, self.gpus = Allocator(self._grow), 0, {}
+        self._defaults = []
         self.lax = SimpleNamespace(broadcast=self._broadcast)
         for gpu in gpus:
             with cuda.on_device(gpu) as cupy:
@@ -285,9 +286,18 @@ class Jax:
         return [backend]
 
     def local_devices(self, backend):
-        return list(self.gpus.values())
+        return list(self.gpus.values()) if backend == "gpu" else [backend]
 
-    def device_put(self, values, device, may_alias=None):
+    @contextlib.contextmanager
+    def default_device(self, device):
+        self._defaults.append(device)
+        try:
+            yield
+        finally:
+            self._defaults.pop()
+
+    def device_put(self, values, device=None, may_alias=None):
+        device = device or self._defaults[-1]
         if device == "cpu":
             return values
         gpu = device.local_hardware_id
