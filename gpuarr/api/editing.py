@@ -32,6 +32,7 @@ from gpuarr.formats.contents import DenseFile, StoredFile
 from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import Manifest, check_array_names, check_attrs, same_attrs
 from gpuarr.formats.registry import format_for, format_of
+from gpuarr.formats.xarray_notes import with_dtype
 from gpuarr.kinds.opening import AnyArray, OpenFile, assemble
 from gpuarr.kinds.tied import tied_names
 from gpuarr.layout.dtypes import check_storable
@@ -204,10 +205,10 @@ class EditedFile(Committer, File):
 
         if name in self and name not in more.labels:
             kept = self._labels.get(name)
-            if len(contents.shape_of(name)) != len(self._shape_of(name)):
-                kept = kept._replace(dims=None)
             if more.arrays[0].dtype != self._drafts[self._edits.editor.parts(name)[0]].dtype:
-                kept = kept._replace(xarray={})
+                kept = with_dtype(kept, more.arrays[0].dtype)
+            if len(kept.dims or ()) != len(contents.shape_of(name)):
+                kept = kept._replace(dims=None)
             more = dataclasses.replace(more, labels={name: kept})
 
         def replace() -> None:

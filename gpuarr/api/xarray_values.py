@@ -12,13 +12,10 @@ from xarray.core.indexing import ExplicitlyIndexed
 from gpuarr.devices import intake
 from gpuarr.devices.memory import LazyArray
 from gpuarr.formats import limits
+from gpuarr.formats.xarray_notes import EPOCH, attrs_for
 from gpuarr.kinds.characters import to_characters
 from gpuarr.layout.dtypes import check_storable
 from gpuarr.layout.grid import Box
-
-_EPOCH = "1970-01-01"
-_NOT_A_TIME = np.iinfo(np.int64).min
-_CF_UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
 
 class Stored(NamedTuple):
@@ -47,19 +44,7 @@ def to_store(variable: xarray.Variable, *, keep_text: bool) -> Stored:
     if dtype.kind == "U" and not keep_text:
         return _text(variable.data)
     values = _on_disk(variable) or variable.data
-    if dtype.kind in "mM":
-        return Stored(values, _time_attrs(dtype, _may_have_gaps(values)))
-    return Stored(values, {"dtype": "bool"} if dtype.kind == "b" else {})
-
-
-def _time_attrs(dtype: np.dtype, has_gaps: bool) -> dict[str, Any]:
-    """What CF calls the integers that NumPy's times consist of."""
-    attrs: dict[str, Any] = {"units": _CF_UNITS[np.datetime_data(dtype)[0]]}
-    if dtype.kind == "M":
-        attrs = {"units": f"{attrs['units']} since {_EPOCH}", "calendar": "proleptic_gregorian"}
-    else:
-        attrs["dtype"] = dtype.name
-    return {**attrs, "_FillValue": _NOT_A_TIME} if has_gaps else attrs
+    return Stored(values, attrs_for(dtype, has_gaps=dtype.kind in "mM" and _may_have_gaps(values)))
 
 
 def coarsened(times: list[np.ndarray]) -> list[np.ndarray]:
@@ -135,7 +120,7 @@ def _cftime(dates: np.ndarray) -> Stored:
     if len({(date.calendar, date.has_year_zero) for date in dates.flat}) > 1:
         raise ValueError("its dates have different calendars: keep each in a variable of its own")
     unit = "microseconds" if any(date.microsecond for date in dates.flat) else "seconds"
-    encoding = {"units": f"{unit} since {_EPOCH}", "dtype": np.dtype(np.int64)}
+    encoding = {"units": f"{unit} since {EPOCH}", "dtype": np.dtype(np.int64)}
     coder = xarray.coders.CFDatetimeCoder(use_cftime=True)
     encoded = coder.encode(xarray.Variable("date", dates.ravel(), encoding=encoding))
     decoded = coder.decode(encoded).to_numpy()

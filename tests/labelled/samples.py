@@ -107,7 +107,7 @@ def assert_whole(found, expected):
 
 
 def weather():
-    """What a colleague would be handed. It depends on no random generator."""
+    """What a colleague would be handed. The golden files hold it, so it must never change."""
     ramp = np.arange(24).reshape(4, 2, 3)
     times = np.array(["2020-01-01", "2020-01-02T06", "2020-01-03", "2020-01-04"], "M8[ns]")
     return xr.Dataset(
@@ -127,3 +127,10 @@ def weather():
         },
         {"title": "Väder", "version": np.int16(3)},
     )
+
+
+def golden():
+    """What the golden files hold, by their names."""
+    dataset = weather()
+    array = dataset["t"].stack(cell=("y", "x")).assign_attrs(raw=b"\xff", when=ATTRS["when"])
+    return {"dataset.h5": dataset, "dataarray.h5": array}

@@ -43,6 +43,21 @@ def test_what_another_engine_opened_is_saved_again(path):
     xr.testing.assert_identical(xr.load_dataset(path, engine="gpuarr"), weather())
 
 
+def test_values_that_an_editor_replaces_get_their_own_units(path):
+    gpuarr.save(dataset := weather(), path)
+    new = {
+        "time": dataset["time"].values + np.timedelta64(1, "ns"),
+        "model_day": np.array([0.5, 1.5]),
+        "owner": np.array([1, 2]),
+    }
+    with gpuarr.open(path, mode="r+") as file:
+        for name, values in new.items():
+            file[name] = values
+            dataset[name] = dataset[name].dims, values, dataset[name].attrs
+    for engine in ("gpuarr", "h5netcdf"):
+        assert_identical(xr.load_dataset(path, engine=engine), dataset)
+
+
 def test_netcdf4_by_itself(path):
     dataset = weather().assign(due=("y", np.array(["2030-01-01", "NaT"], "M8[s]")))
     gpuarr.save(dataset, path, codec="gzip")
