@@ -21,16 +21,21 @@ from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.kinds.opening import labels_of, warn_of
 
+_DECODING = (
+    "concat_characters",
+    "decode_coords",
+    "decode_timedelta",
+    "decode_times",
+    "mask_and_scale",
+    "use_cftime",
+)
 _COARSE_UNITS = ("Y", "M", "W", "D", "h", "m")  # which xarray holds as seconds
 
 
 class GpuarrBackend(BackendEntrypoint):
     description = "Open gpuarr's files, and the others that gpuarr reads"
     supports_groups = True
-    open_dataset_parameters = (
-        *("filename_or_obj", "drop_variables", "group", "storage_options", "mask_and_scale"),
-        *("decode_times", "decode_timedelta", "decode_coords", "concat_characters", "use_cftime"),
-    )
+    open_dataset_parameters = ("drop_variables", "group", "storage_options", *_DECODING)
 
     def open_dataset(
         self,
@@ -70,6 +75,11 @@ class _Reader:
     def __init__(
         self, path: Any, storage_options: Any, dropped: Any, decoding: dict[str, Any]
     ) -> None:
+        if unknown := decoding.keys() - _DECODING:
+            raise TypeError(
+                f'engine="gpuarr" has no option {min(unknown)!r}: its own are group and '
+                "storage_options"
+            )
         file = open_file(path, unpack=False, storage_options=storage_options)
         self._handle, self._file, self._stored = _Handle(file), file, file._open()
         self._decoding = decoding
@@ -102,7 +112,8 @@ class _Reader:
         labels = {leaf: labels_of(self._stored, name) for leaf, name in names.items()}
         arrays = {leaf: self._file[name] for leaf, name in names.items()}
         dims = _name_all_axes(arrays, labels)
-        own, others = {}, {}
+        own: dict[str, xarray.Variable] = {}
+        others: dict[str, xarray.Variable] = {}
         for leaf, array in arrays.items():
             warn_of(labels[leaf].attrs.omissions)
             variables = own if "dtype" in labels[leaf].xarray else others
@@ -128,7 +139,7 @@ class _Reader:
         if main is not None and main in names.values():
             name = from_note(self._stored.xarray.get("name", {})).get("name")
             del names[main]
-            if isinstance(name, str) and name not in names and name not in self._file[main].dims:
+            if isinstance(name, str) and name not in {*names, *(self._file[main].dims or ())}:
                 names[name] = main
             else:
                 names[UNNAMED] = main
@@ -184,6 +195,10 @@ def _name_all_axes(
 ) -> dict[str, tuple[str, ...]]:
     """An axis with no name gets one such as dim_0, with its length added if that is taken."""
     given = {leaf: labels[leaf].dims or (None,) * arrays[leaf].ndim for leaf in arrays}
+    named = {axis for leaf in given for axis in zip(given[leaf], arrays[leaf].shape, strict=True)}
+    for leaf, array in arrays.items():
+        if given[leaf] == (None,) and (leaf, len(array)) in named:  # a dimension's coordinate
+            given[leaf] = (leaf,)
     lengths = defaultdict(set)
     for leaf, dims in given.items():
         for axis, (dim, length) in enumerate(zip(dims, arrays[leaf].shape, strict=True)):
@@ -245,7 +260,7 @@ class _Values(BackendArray):
     def __init__(self, handle: _Handle, array: Array, kind: str | None) -> None:
         """`kind` is the note on the dtype that xarray had."""
         self._handle, self._name, self.shape = handle, array.name, array.shape
-        dtype = np.dtype(object) if isinstance(array, RaggedArray) else array.dtype
+        dtype: Any = np.dtype(object) if isinstance(array, RaggedArray) else array.dtype
         if kind in ("O", "T") or (kind is not None and kind[1:2] == dtype.kind == "M"):
             dtype = np.dtype(kind)
         elif dtype.kind in "mM" and np.datetime_data(dtype)[0] in _COARSE_UNITS:

@@ -172,7 +172,7 @@ def _compute_on_cluster(arrays: list[Any], take: Take, client: Any) -> None:
 
 def _futures_of_blocks(arrays: list[Any], client: Any) -> dict[Any, list[tuple[int, Shape]]]:
     places = defaultdict(list)  # equal arrays share their futures
-    futures = {}
+    futures: dict[Any, Any] = {}
     for number, array in enumerate(client.persist(arrays)):
         for index in np.ndindex(array.numblocks):
             future = array.dask[(array.name, *index)]

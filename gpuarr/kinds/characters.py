@@ -33,7 +33,7 @@ def stored_labels(labels: Labels, shape: Shape, length: int) -> Labels:
 def as_text(read_labels: Callable[[str], Labels] | None, name: str, array: Any) -> Any:
     """The array as text, if its labels say that it is."""
     if isinstance(array, StoredArray) and array.dtype == "S1" and read_labels is not None:
-        length = read_labels(name).xarray.get("text_length")
+        length: Any = read_labels(name).xarray.get("text_length")
         is_possible = type(length) is int and 0 < length <= MAX_ITEM_BYTES // 4
         if is_possible and array.shape and array.shape[-1]:
             return Text(array, length)

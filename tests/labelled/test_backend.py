@@ -69,6 +69,12 @@ def test_a_closed_or_pickled_dataset_opens_its_own_file_again(path):
         pickle.loads(pickled).load()
 
 
+def test_a_misspelt_option_is_refused(path):
+    gpuarr.save(weather(), path)
+    with pytest.raises(TypeError, match="'grop'"):
+        xr.open_dataset(path, engine="gpuarr", grop="run")
+
+
 def test_a_url_and_its_credentials(bucket):
     gpuarr.save(weather(), url := bucket.at("a.h5"), **bucket.options)
     with xr.open_dataset(url, engine="gpuarr", chunks={}, **bucket.options) as dataset:
@@ -89,7 +95,7 @@ def test_a_plain_mapping(path):
     days = np.array(["2020-01-01", "2020-01-02"], "M8[D]")
     arrays = {"day": days, "a": np.eye(2, 3), "b": np.ones(3), "text": ["a", "bc"], "run/n": 7}
     arrays["matrix"] = sparse.csr_array(arrays["a"])
-    gpuarr.save(arrays, path, dims={"day": "day", "a": ("day", None)})
+    gpuarr.save(arrays, path, dims={"a": ("day", None)})
     expected = {
         "a": (("day", "dim_1"), arrays["a"]),
         "b": ("dim_0_3", arrays["b"]),
