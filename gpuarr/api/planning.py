@@ -148,6 +148,7 @@ class Contents:
         given = {ragged_parts(n)[0] if n in self.ragged else n: c for n, c in given.items()}
         given |= {part: given.get(n) for n in self.sparse for part in sparse_parts(n)[:2]}
         least = min(BLOCK_BYTES, max(_SPARE_BYTES // (len(self.parts) or 1), _LEAST_CHUNK_BYTES))
+        is_lossy = options.is_lossy
         specs: list[ArraySpec] = []
         alike: dict[object, ArraySpec] = {}
         planned: dict[str, Compression] = {}
@@ -163,7 +164,7 @@ class Contents:
             if wanted is None and isinstance(source, LazyArray):
                 wanted = _chunks_to_read_once(source)
             own = options.common
-            if options.is_lossy:
+            if is_lossy:
                 # An optimizer counts its steps in a float.
                 is_counter = TREE_NAME in self.parts and math.prod(shape) == 1
                 own = options.of(whole, is_counter or whole in exact)

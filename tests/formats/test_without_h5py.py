@@ -9,7 +9,7 @@ import pytest
 
 import gpuarr
 from gpuarr.formats.hdf5.superblock import declared_size
-from tests.golden.contents import INDEXED
+from tests.golden.contents import INDEXED, LABELLED
 from tests.support.samples import assert_same, flip, run_python
 
 X = np.arange(600, dtype="f4").reshape(30, 20)
@@ -23,7 +23,7 @@ os.chdir(sys.argv[1])
 x = np.arange(600, dtype="f4").reshape(30, 20)
 assert_equal(gpuarr.open("sharded.h5")["data"][15:25], gpuarr.load("sharded.h5", "cpu")[15:25])
 gpuarr.save(x, "sharded.h5")
-assert os.listdir().count("sharded.h5") == len(os.listdir()) - 1
+assert os.listdir().count("sharded.h5") == len(os.listdir()) - 2
 
 for options in ({}, {"codec": "gzip"}, {"codec": "zstd"}, {"chunks": 7}):
     gpuarr.save(x, "a.h5", **options)
@@ -42,6 +42,9 @@ assert gpuarr.load("a.h5", "cpu", name="rows") == ["a", "bc"]
 
 gpuarr.save({"m": scipy.sparse.csr_array(x)}, "a.h5")
 assert_equal(gpuarr.load("a.h5", "cpu", name="m").toarray(), x)
+gpuarr.save({"x": x, "y": x[:, 0]}, "a.h5", dims=("y", "z"), attrs={"spacing": np.ones(2, "f4")})
+assert (gpuarr.open("a.h5")["y"].dims, gpuarr.open("a.h5")["y"].attrs) == (("y",), {})
+assert gpuarr.open("labelled.h5")["time"].attrs == {"units": "s"}
 gpuarr.checkpoint.save({"model": {"w": x}, "step": 3}, "a.h5")
 assert_equal(gpuarr.checkpoint.load("a.h5"), {"model": {"w": x}, "step": 3})
 gpuarr.save(x, "a.h5", wait=False)
@@ -53,6 +56,9 @@ print(sorted({"h5py", "hdf5plugin"} & sys.modules.keys()))
 def test_plain_saves_and_loads_import_neither_h5py_nor_hdf5plugin(tmp_path):
     pytest.importorskip("scipy")
     folder = shutil.copytree(Path(__file__).parents[1] / "golden" / INDEXED, tmp_path / "copy")
+    shutil.copy(
+        Path(__file__).parents[1] / "golden" / LABELLED / "saved.h5", folder / "labelled.h5"
+    )
     assert run_python(SCRIPT, folder) == "[]\n"
 
 

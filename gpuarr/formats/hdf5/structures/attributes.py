@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -48,12 +49,22 @@ def write_attributes(out: Output, values: Mapping[str, Value]) -> bytes:
         return b""
     names = [name.encode() for name in values]
     bodies = list(map(_body, names, values.values()))
-    heap = tree = UNDEFINED
-    if len(bodies) > _MOST_IN_HEADER or max(map(len, bodies)) > MOST_MESSAGE_BYTES:
-        heap, ids = Heap(out, bodies, _ID_BYTES).write()
-        ordered = sorted(zip(map(_native.lookup3, names), names, ids, strict=True))
-        records = [found + struct.pack("<5xI", key) for key, _, found in ordered]
-        tree, bodies = write_tree(out, ATTRIBUTES_BY_NAME, records), []
+    if len(bodies) <= _MOST_IN_HEADER and max(map(len, bodies)) <= MOST_MESSAGE_BYTES:
+        return _messages(bodies, UNDEFINED, UNDEFINED)
+    heap, ids = Heap(out, bodies, _ID_BYTES).write()
+    ordered = sorted(zip(map(_native.lookup3, names), names, ids, strict=True))
+    records = [found + struct.pack("<5xI", key) for key, _, found in ordered]
+    return _messages([], heap, write_tree(out, ATTRIBUTES_BY_NAME, records))
+
+
+@lru_cache(64)
+def only_attribute(name: str, text: bytes) -> bytes | None:
+    """The messages for one that many datasets have alike. None if it is too long for a header."""
+    body = _body(name.encode(), text)
+    return _messages([body], UNDEFINED, UNDEFINED) if len(body) <= MOST_MESSAGE_BYTES else None
+
+
+def _messages(bodies: list[bytes], heap: int, tree: int) -> bytes:
     info = message(_ATTRIBUTE_INFO, struct.pack("<2x2Q", heap, tree), _NEVER_SHARED)
     return info + b"".join(message(_ATTRIBUTE, body) for body in bodies)
 

@@ -10,7 +10,12 @@ import numpy as np
 from gpuarr.engines.spec import ArraySpec, shared
 from gpuarr.formats import frames
 from gpuarr.formats.hdf5.structures import chunk_index
-from gpuarr.formats.hdf5.structures.attributes import SCALAR_SPACE, Value, write_attributes
+from gpuarr.formats.hdf5.structures.attributes import (
+    SCALAR_SPACE,
+    Value,
+    only_attribute,
+    write_attributes,
+)
 from gpuarr.formats.hdf5.structures.headers import (
     UNDEFINED,
     Output,
@@ -59,7 +64,8 @@ def write_dataset(
 ) -> int:
     """`places` has the offset and the size of each chunk in turn. Returns the address."""
     messages, layout, dtype_name = _description(spec)
-    messages += write_attributes(out, {DTYPE_ATTRIBUTE: dtype_name, **attrs})
+    alike = None if attrs else only_attribute(DTYPE_ATTRIBUTE, dtype_name)
+    messages += alike or write_attributes(out, {DTYPE_ATTRIBUTE: dtype_name, **attrs})
     if spec.encoding == "scalar":
         assert all(places)
         layout += struct.pack("<2Q", *places)
