@@ -16,6 +16,7 @@ from gpuarr.storage.location import locate
 __all__ = ["CheckpointIO"]
 
 _PACKAGES = ("lightning.fabric", "lightning_fabric")  # the second is pytorch_lightning's
+_MODEL_CHECKPOINT_KEYS = {"dirpath", "best_model_path", "last_model_path", "best_k_models"}
 
 
 class CheckpointIO:
@@ -113,8 +114,12 @@ class CheckpointIO:
 
         Others who save, such as a user or SLURM's handler, may use the file or be killed at once.
         """
-        states = checkpoint.get("callbacks", {})
-        states = [s for s in states.values() if isinstance(s, dict) and "best_k_models" in s]
+        if "loops" not in checkpoint:  # it is not a Trainer's
+            return False
+        callbacks = checkpoint.get("callbacks", {}).values()
+        states = [
+            s for s in callbacks if isinstance(s, dict) and s.keys() >= _MODEL_CHECKPOINT_KEYS
+        ]
         if not any(path in _paths_in(state) for state in states):
             return False
         if any(os.path.islink(state["last_model_path"]) for state in states):
@@ -132,7 +137,7 @@ def _paths_in(state: Mapping[str, Any]) -> list[str]:
 
 def _is_named_for_now(checkpoint: Mapping[str, Any], path: str) -> bool:
     """Whether the name has the step's number, or that of an epoch that is over."""
-    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
+    progress = checkpoint["loops"].get("fit_loop", {}).get("epoch_loop.batch_progress", {})
     counters = {"step": checkpoint.get("global_step")}
     if progress.get("is_last_batch"):
         counters["epoch"] = checkpoint.get("epoch")

@@ -1,7 +1,6 @@
 """Objects that are data: taking them apart, and building them again in a class that is imported."""
 
 import contextlib
-import copy
 import dataclasses
 import enum
 import inspect
@@ -216,14 +215,12 @@ def _new(kind: Any, items: dict[Any, Any]) -> Any:
 
 
 def update(live: Any, own: Instance, items: dict[Any, Any]) -> Any:
-    """`live` with these items: itself where it can change. `own` is what it was taken apart to."""
+    """`live` with these items: itself, unless it is a pytree. `own` is what it was before."""
     if own.kind == "sparse":
         sparse_tensors.check(items, own.static)
         return live
     if own.kind == "pytree":
         return pytrees.with_children(live, [items[key] for key in own.items])
-    if _is_frozen(live):
-        live = copy.copy(live)
     for name in [name for name in getattr(live, "__dict__", ()) if _is_cached(type(live), name)]:
         del vars(live)[name]
     return _set(live, items)
@@ -234,11 +231,12 @@ def can_change(value: Any) -> bool:
     kind = type(value)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     is_open = _holds_only_attributes(kind) and hasattr(value, "__dict__") and not has_slots
-    return is_open and not _is_frozen(value)
+    return is_open and not is_frozen(value)
 
 
-def _is_frozen(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and type(value).__dataclass_params__.frozen  # type: ignore[union-attr]
+def is_frozen(value: Any) -> bool:
+    options = getattr(type(value), "__dataclass_params__", None)
+    return options is not None and options.frozen
 
 
 def _set(value: Any, items: dict[Any, Any]) -> Any:

@@ -49,6 +49,7 @@ class _Matcher:
     def __init__(self, plan_leaf: PlanLeaf) -> None:
         self._plan_leaf = plan_leaf
         self._seen: dict[int, Any] = {}
+        self._within_frozen = False
 
     def plan(self, saved: Any, live: Any, path: Path) -> Pending:
         if live is None or isinstance(live, Omitted):
@@ -58,7 +59,7 @@ class _Matcher:
         if isinstance(saved, dict | Instance):
             return self._keyed(saved, live, path)
         if isinstance(saved, list | tuple):
-            return self._sequence(saved, self._unshared(live), path)
+            return self._sequence(saved, live, path)
         # A step counter starts as a number, and is an array once it has been through jit.
         if isinstance(saved, NUMBERS) and leaves.is_jax_template(live) and not live.shape:
             return lambda: saved
@@ -104,6 +105,7 @@ class _Matcher:
     def _sequence(self, saved: Any, live: Any, path: Path) -> Pending:
         if not (isinstance(live, list) or type(live) is tuple or is_named_tuple(live)):
             return self._replaced(saved, live, path, _other_type(saved, live))
+        live = self._unshared(live)
         if len(live) != len(saved):
             difference = f"has {len(live)} items, but {len(saved)} were saved"
             return self._replaced(saved, live, path, difference)
@@ -127,7 +129,11 @@ class _Matcher:
         are_mappings = isinstance(saved, dict) and isinstance(live, MutableMapping)
         own = None if are_mappings else classes.take_apart(live)
         if isinstance(own, Instance) and _is_sparse(own) == _is_sparse(saved):
-            return self._instance(saved, live, own, path)
+            outside = self._within_frozen
+            self._within_frozen = outside or own.kind == "pytree" or classes.is_frozen(live)
+            pending = self._instance(saved, live, own, path)
+            self._within_frozen = outside
+            return pending
         if own is not None or not isinstance(live, MutableMapping) or _is_sparse(saved):
             return self._replaced(saved, live, path, _other_type(saved, live))
         live, items = self._unshared(live), classes.without_omitted(children(saved))
@@ -182,8 +188,8 @@ class _Matcher:
         return lambda: _replace(live, new())
 
     def _unshared(self, live: Any) -> Any:
-        """One container cannot take what was saved in two places."""
-        if id(live) in self._seen and not isinstance(live, tuple):
+        """One container cannot take what was saved in two places, nor change in a frozen object."""
+        if (self._within_frozen or id(live) in self._seen) and not isinstance(live, tuple):
             is_other_mapping = isinstance(live, MutableMapping) and not isinstance(live, dict)
             live = dict(live) if is_other_mapping else copy.copy(live)
         self._seen[id(live)] = live
@@ -196,7 +202,7 @@ def _is_finished(node: Any) -> bool:
         parts = *node, *node.values(), getattr(node, "_metadata", None)
         return all(map(_is_finished, parts))
     if isinstance(node, list | tuple):
-        return all(map(_is_finished, node))
+        return all(type(item) in PLAIN or _is_finished(item) for item in node)
     return isinstance(node, (*PLAIN, np.generic, Omitted))
 
 

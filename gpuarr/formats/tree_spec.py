@@ -7,7 +7,7 @@ import keyword
 import struct
 import sys
 from collections import Counter, OrderedDict, namedtuple
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NoReturn
@@ -98,17 +98,21 @@ def is_named_tuple(value: object) -> bool:
 
 def children(node: Any) -> Mapping[Any, Any]:
     """By key, position or field. Only a container has any."""
+    return node if isinstance(node, dict) else dict(_pairs(node))
+
+
+def _pairs(node: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(node, dict):
-        return node
+        return node.items()
     if isinstance(node, list | tuple):
-        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
-    return node.items if isinstance(node, Instance) else {}
+        return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
+    return node.items.items() if isinstance(node, Instance) else ()
 
 
 def leaves_of(node: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
     if isinstance(node, Leaf):
         yield path, node
-    for key, item in children(node).items():
+    for key, item in _pairs(node):
         if type(item) not in PLAIN:
             yield from leaves_of(item, (*path, key))
 
@@ -116,7 +120,7 @@ def leaves_of(node: Any, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
 def map_leaves(node: Any, change: Callable[[Leaf, Path], Leaf], path: Path = ()) -> Any:
     if isinstance(node, Leaf):
         return change(node, path)
-    items = {key: map_leaves(item, change, (*path, key)) for key, item in children(node).items()}
+    items = {key: map_leaves(item, change, (*path, key)) for key, item in _pairs(node)}
     if isinstance(node, dict):
         return with_metadata(type(node)(items), node)
     if isinstance(node, tuple):

@@ -29,7 +29,7 @@ def run_all(path):
 
 def assert_same_pytree(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: (a == b).all(), actual, expected)))
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: np.all(a == b), actual, expected)))
 
 
 def check_a_train_state(path):
@@ -40,6 +40,7 @@ def check_a_train_state(path):
     assert "params/layer/w" in gpuarr.open(path)
     for template in (fresh, jax.eval_shape(lambda: fresh)):
         assert_same_pytree(step(checkpoint.load(path, out=template)), step(later))
+    assert not fresh.params["layer"]["w"].any(), "a FrozenDict was changed"
     assert_same_pytree(checkpoint.load(path, name="params"), later.params)
 
     alone = checkpoint.load(path)

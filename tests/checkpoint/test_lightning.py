@@ -159,7 +159,9 @@ def test_a_model_is_built_from_a_checkpoint_as_the_manual_says(tmp_path):
     model = Model(**state["hyper_parameters"])
     model.load_state_dict(state["state_dict"])
     assert model.hparams == trainer.lightning_module.hparams
-    assert model.layer.weight.equal(trainer.lightning_module.layer.weight)
+    torch.save(state, tmp_path / "model.ckpt")
+    for each in (model, Model.load_from_checkpoint(tmp_path / "model.ckpt", weights_only=False)):
+        assert each.layer.weight.equal(trainer.lightning_module.layer.weight)
 
 
 def test_lightnings_own_checkpoint_resumes_once_it_is_converted(tmp_path):

@@ -276,6 +276,8 @@ def test_keep_bits_leaves_counters_alone(path):
     checkpoint.save({"step": np.array(1001, "f4"), "w": np.full(9, 1001, "f4")}, path, keep_bits=3)
     loaded = checkpoint.load(path)
     assert (loaded["step"], loaded["w"][0]) == (1001, 1024)
+    loaded = round_trip({"step": np.array(1001.0), "w": np.full(9, 1001.0)}, path, abs_error=50)
+    assert loaded["step"] == 1001 and 0 < abs(loaded["w"][0] - 1001) <= 50
 
 
 def test_a_description_cannot_name_code_to_run(path):
