@@ -43,7 +43,8 @@ def run(options: Options, report: Report) -> None:
     report.note(
         f"Each tensor of {MODEL} is split by rows, in host memory, with the state of {STEPS} AdamW "
         "steps on random gradients. Both flush their files. That leaves gpuarr's out of the cache, "
-        "and torch's in it. A time is the slower rank's, and the memory is the most in any run."
+        "and torch's in it; before a cold load, both are dropped from it. A time is the slower "
+        "rank's, and the memory is the most in any run."
     )
 
 
@@ -55,17 +56,18 @@ def _judge(name: str, ranks: list[dict[str, Any]], as_stated: bool, report: Repo
         if not all(trial["exact"] for trial in trials):
             report.fail(f"{who} loaded other values of {name} than it saved")
         rows[who] = {"state": name, "storage": who}
-        for step in ("save", "load"):  # The first round pays for imports.
+        for step in ("save", "load", "cold load"):  # The first round pays for imports.
             rows[who][f"{step} s"] = median(max(t[step] for t in each) for each in rounds[1:])
         rows[who]["files MiB"] = in_mib(trials[0]["stored_bytes"])
         rows[who]["extra MiB a rank"] = in_mib(max(trial["extra_bytes"] for trial in trials))
         report.add_row("Save and load", rows[who])
-    ours, theirs = (rows[who]["save s"] + rows[who]["load s"] for who in (OURS, TORCH))
     size = ranks[0][OURS][0]["stored_bytes"] / ranks[0][TORCH][0]["stored_bytes"]
     extra = rows[OURS]["extra MiB a rank"]
     target = partial(Target, at_most=True, as_stated=as_stated)
+    for load in ("load", "cold load"):
+        ours, theirs = (rows[who]["save s"] + rows[who][f"{load} s"] for who in (OURS, TORCH))
+        report.targets.append(target(f"{name}: save and {load} against {TORCH}", ours / theirs, 1))
     report.targets += [
-        target(f"{name}: time against {TORCH}", ours / theirs, 1),
         target(f"{name}: size against {TORCH}", size, 1),
         target(f"{name}: extra memory of a rank", extra, targets.EXTRA_MEMORY_MIB, "MiB"),
     ]
@@ -74,13 +76,22 @@ def _judge(name: str, ranks: list[dict[str, Any]], as_stated: bool, report: Repo
 def _be_a_rank(rank: int, names: list[str], scratch: Path, repeats: int) -> None:
     import torch
     import torch.distributed as dist
-    import torch.distributed.checkpoint as dcp
-
-    from gpuarr.dcp import Reader, Writer
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)  # As torchrun does.
     dist.init_process_group("gloo", (scratch / "meeting").as_uri(), rank=rank, world_size=RANKS)
+    take_trials(names, scratch, repeats)
+    dist.destroy_process_group()
+
+
+def take_trials(names: list[str], scratch: Path, repeats: int) -> None:
+    """On each rank, which leaves its own in `scratch`."""
+    import torch
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+
+    from gpuarr.dcp import Reader, Writer
+
     mesh, folder = dist.device_mesh.init_device_mesh("cpu", (RANKS,)), scratch / "saved"
     storages = {
         OURS: (partial(Writer, folder / "last.h5"), partial(Reader, folder / "last.h5")),
@@ -92,8 +103,7 @@ def _be_a_rank(rank: int, names: list[str], scratch: Path, repeats: int) -> None
         jobs = {who: partial(_round_trip, state, folder, *made) for who, made in storages.items()}
         trials[name] = interleave(jobs, repeats + 1)
         del state, jobs
-    (scratch / f"{rank}.json").write_text(json.dumps(trials))
-    dist.destroy_process_group()
+    (scratch / f"{dist.get_rank()}.json").write_text(json.dumps(trials))
 
 
 def _own_part(state: Any, mesh: Any) -> Any:
@@ -117,22 +127,22 @@ def _round_trip(
     import torch.distributed.checkpoint as dcp
 
     parts = [t.to_local() if t.ndim else t for t in state_dicts.tensors_in(state)]
-    before = state_dicts.digest([parts, state["step"]])
-    save, saving_bytes = _measure(lambda: dcp.save(state, storage_writer=writer()))
-    stored_bytes = disk.stored_bytes(folder)
-    state["step"] = None
-    for part in parts:
-        part.zero_()
-    load, loading_bytes = _measure(lambda: dcp.load(state, storage_reader=reader()))
+    saved = state_dicts.digest([parts, state["step"]])
+    trial: dict[str, Any] = {"exact": True}
+    trial["save"], extra = _measure(lambda: dcp.save(state, storage_writer=writer()))
+    trial |= {"stored_bytes": disk.stored_bytes(folder), "extra_bytes": extra}
+    for step in ("load", "cold load"):
+        if step == "cold load":
+            disk.drop_cache(folder)
+        state["step"] = None
+        for part in parts:
+            part.zero_()
+        trial[step], extra = _measure(lambda: dcp.load(state, storage_reader=reader()))
+        trial["extra_bytes"] = max(trial["extra_bytes"], extra)
+        trial["exact"] &= state_dicts.digest([parts, state["step"]]) == saved
     if dist.get_rank() == 0:
         disk.remove(folder)
-    return {
-        "save": save,
-        "load": load,
-        "stored_bytes": stored_bytes,
-        "extra_bytes": max(saving_bytes, loading_bytes),
-        "exact": state_dicts.digest([parts, state["step"]]) == before,
-    }
+    return trial
 
 
 def _measure(job: Callable[[], object]) -> tuple[float, int]:

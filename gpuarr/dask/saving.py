@@ -13,7 +13,9 @@ from gpuarr.api import saving
 from gpuarr.dask.common import require_dask, task_threads
 from gpuarr.devices import cuda, sparse_matrices
 from gpuarr.engines.spec import ArraySpec, Compression, plan_array
-from gpuarr.formats.manifest import LONE_NAME, Manifest, check_attrs
+from gpuarr.formats.arrays import Attrs
+from gpuarr.formats.labels import Labels
+from gpuarr.formats.manifest import LONE_NAME, Manifest, check_attrs, check_dims
 from gpuarr.formats.registry import format_for
 from gpuarr.formats.sharded_spec import Shard, ShardedSpec, new_shard_name
 from gpuarr.kinds.opening import open_stored
@@ -33,6 +35,7 @@ def save(
     level: int | None = None,
     chunks: Any = None,
     attrs: Mapping[str, Any] | None = None,
+    dims: Any = None,
     keep_bits: int | None = None,
     abs_error: float | None = None,
     engine: str = "auto",
@@ -64,6 +67,8 @@ def save(
     location, attrs = sharded_target(locate(path, storage_options)), check_attrs(attrs)
     path = str(location)
     Settings.parse(engine, threads)
+    dims = check_dims(dims, x.ndim, LONE_NAME)
+    labels = {LONE_NAME: Labels(dims, Attrs())} if dims else {}
     compression = Compression.parse(codec, level, keep_bits, abs_error)
     _plan_largest_shard(path, x.chunks, x.dtype, compression, chunks)
 
@@ -92,7 +97,8 @@ def save(
         )
         sizes = {shard.file: shard.stored_bytes for shard in spec.shards}
         with staged.commit(sizes) as file:
-            format_for(path).build(file, Manifest((), True, attrs, sharded=(spec,))).finish()
+            manifest = Manifest((), True, attrs, sharded=(spec,), labels=labels)
+            format_for(path).build(file, manifest).finish()
             stored_bytes = file.size() + sum(sizes.values())
     except BaseException:
         staged.abandon()

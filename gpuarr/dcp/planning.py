@@ -68,7 +68,7 @@ class Layout:
         self.paths: dict[str, Path] = keys.paths_of(list(items), hints)
         names = Names()
         self.names = {key: names.new(path) for key, path in self.paths.items()}
-        self.tensors: dict[str, ShardedSpec] = {}
+        self.tensors: dict[str, ShardedSpec] = {}  # those that have axes
         self._folder, self._chunks = folder, chunks
 
         wholes = {key: held[0][1].tensor_data for key, held in items.items()}
@@ -77,13 +77,13 @@ class Layout:
         most_plain_bytes = _PLAIN_BYTES // max(1, len(items) + 1 - len(specs))
         self.assignments = [Assignment(n, folder, most_plain_bytes) for n in range(len(plans))]
         for key, name in self.names.items():
-            if name in specs:
+            if name in specs and specs[name].shape:
                 with naming(key.__repr__):
                     self.tensors[key] = self._share_out(specs[name], items[key])
             else:
-                rank, item = items[key][0]
                 piece = Piece(name_in_rank_file(name, 0), None, self.lossless, None)
-                self.assignments[rank].pieces[id_of(item)] = [piece]
+                for rank, item in items[key]:  # of which torch leaves one
+                    self.assignments[rank].pieces[id_of(item)] = [piece]
 
     def pickled(self, key: str, rank: int, size: int) -> ShardedSpec:
         """For a value that the tree cannot hold."""
@@ -127,7 +127,7 @@ class Layout:
                 "no rank writes a part of it: call save on every rank that holds one, in one "
                 "process group and without no_dist=True"
             )
-        largest = [max(lengths, default=1) for lengths in parts] or [1]
+        largest = (max(lengths, default=1) for lengths in parts)
         chunks = tuple(map(min, whole.chunks, largest))
         return self._spec(whole.name, whole.dtype, parts, chunks, whole.compression, ranks)
 

@@ -30,6 +30,8 @@ class Written:
 
     stored_bytes: int = 0  # with nothing to write, it makes no file
     plain: dict[str, Any] = field(default_factory=dict)
+    # These go into the listing file, so that no rank opens another's for an optimizer's counters.
+    scalars: dict[str, np.ndarray] = field(default_factory=dict)
     pickled: dict[str, int] = field(default_factory=dict)  # their sizes
     on_gpu: set[str] = field(default_factory=set)
 
@@ -46,12 +48,11 @@ def write_rank_file(
     specs: list[ArraySpec] = []
     alike: dict[object, ArraySpec] = {}
     for item in items:
-        pieces = task.pieces[id_of(item)]
         with naming(item.index.fqn.__repr__):
-            memory = _take(item, planner, task, written) if pieces else None
+            memory = _take(item, planner, task, written)
         if memory is None:
             continue
-        for piece in pieces:
+        for piece in task.pieces[id_of(item)]:
             part = memory if piece.box is None else memory[piece.box]
             contents.add_memory(piece.name, part)
             kind = part.shape, part.dtype, piece.compression, piece.chunks
@@ -76,7 +77,7 @@ def _take(
     """What the file must hold of it, if anything."""
     key, planned = item.index.fqn, item.tensor_data
     if planned is None and _pickles_values_as_they_are(planner):
-        value = planner.lookup_object(item.index)  # type: ignore[attr-defined]
+        value = planner.lookup_object(item.index)
         if keys.is_plain(value, task.most_plain_bytes):
             written.plain[key] = value
             return None
@@ -95,7 +96,13 @@ def _take(
         )
     if data.is_cuda:
         written.on_gpu.add(key)
-    return torch_tensors.memory_of(data, writing=False)
+    if data.ndim:
+        return torch_tensors.memory_of(data, writing=False)
+    torch_tensors.check_has_values(data)
+    scalar = torch_tensors.memory_of(data.cpu(), writing=False)
+    assert isinstance(scalar, HostArray)
+    written.scalars[key] = scalar.bits.copy().view(scalar.dtype)
+    return None
 
 
 def _pickles_values_as_they_are(planner: SavePlanner) -> bool:

@@ -87,7 +87,7 @@ class Reader(StorageReader):
         return is_location(checkpoint_id)
 
     # With keyword arguments, torch would ask again for one rank's own metadata.
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         if self._path is None:
             raise TypeError("give the Reader a path, or give the load a checkpoint_id")
         file = open_stored(self._path, self._verify)

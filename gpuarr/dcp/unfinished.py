@@ -26,5 +26,6 @@ def discard(save: AnyShardedSave) -> None:
 def _abandon_those_that_are_over() -> None:
     for save, (process, thread) in list(_saves.items()):
         is_over = thread is threading.current_thread() or not thread.is_alive()
-        if is_over and process == os.getpid() and _saves.pop(save, None):
+        if is_over and process == os.getpid():
+            discard(save)
             save.abandon()

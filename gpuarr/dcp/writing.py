@@ -1,5 +1,6 @@
 """`gpuarr.dcp.Writer`."""
 
+import itertools
 import os
 import threading
 from collections.abc import Mapping
@@ -59,9 +60,16 @@ class Writer(StorageWriter):
         progress: Progress = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._coding = codec, level, keep_bits
-        self._abs_error = abs_error
-        self._running = engine, threads, True if sync is None else sync, progress
+        self._options: dict[str, Any] = {
+            "codec": codec,
+            "level": level,
+            "keep_bits": keep_bits,
+            "abs_error": abs_error,
+            "engine": engine,
+            "threads": threads,
+            "sync": True if sync is None else sync,
+            "progress": progress,
+        }
         self._chunks, self._attrs = chunks, check_attrs(attrs)
         self._storage = StorageOptions(storage_options)
         self._path: Any = None
@@ -129,6 +137,9 @@ class Writer(StorageWriter):
         description = tree.describe(state, lambda value, _: value if type(value) is Leaf else None)
         contents, format = Contents(), self._job().format
         contents.add(TREE_NAME, np.frombuffer(description, np.uint8))
+        for written in ranks:
+            for key, scalar in written.scalars.items():
+                contents.add(layout.names[key], scalar)
         manifest = contents.plan(format, layout.lossless, None, False, self._attrs)
         sizes = {
             rank_shard(staged.folder_name, rank).file: written.stored_bytes
@@ -142,14 +153,15 @@ class Writer(StorageWriter):
         if self._path is None:
             raise TypeError("give the Writer a path, or give the save a checkpoint_id")
         path = as_target(self._path)
-        return Save.parse(None, path, *self._coding, *self._running, True, None, self._abs_error)
+        return Save.parse(None, path, **self._options, wait=True, storage_options=None)
 
 
 def _state_of(layout: Layout, ranks: list[Written]) -> tuple[Any, tuple[ShardedSpec, ...]]:
     """The tree, and the arrays that its leaves name."""
     on_gpu = set[str]().union(*(written.on_gpu for written in ranks))
     specs = dict(layout.tensors)
-    values: dict[str, Any] = {k: Leaf(spec.name, "torch", k in on_gpu) for k, spec in specs.items()}
+    tensors = itertools.chain(specs, *(written.scalars for written in ranks))
+    values: dict[str, Any] = {k: Leaf(layout.names[k], "torch", k in on_gpu) for k in tensors}
     for rank, written in enumerate(ranks):
         values.update(written.plain)
         for key, size in written.pickled.items():

@@ -387,3 +387,15 @@ def test_dask_is_imported_only_when_used_and_its_absence_is_explained():
                 print("Install gpuarr's dask extra" in str(error))
     """)
     assert printed.split() == ["True", "False", "True", "True"]
+
+
+def test_dims_and_abs_error_apply_to_the_whole(tmp_path):
+    path, array = tmp_path / "a.h5", np.linspace(0, 1, 600).reshape(30, 20)
+    gpuarr.dask.save(da.from_array(array, 10), path, dims=("y", "x"), abs_error=1e-3)
+    with gpuarr.open(path, device="cpu") as file:
+        assert file["data"].dims == ("y", "x")
+        assert 0 < abs(file["data"][:] - array).max() <= 1e-3
+    with h5py.File(path) as file:
+        assert file["data"].dims[0][0].name == "/y"
+    with pytest.raises(ValueError, match="drop abs_error="):
+        gpuarr.dask.save(da.arange(5), path, abs_error=1e-3)

@@ -17,6 +17,7 @@ import pytest
 
 import gpuarr
 from gpuarr.formats.manifest import TREE_NAME
+from gpuarr.kinds.sharded import files
 from gpuarr.pipeline.write import CpuWriter
 from gpuarr.storage.kept_open import MOST_OPEN
 from tests.support.samples import drop_index, manifest_of, resources
@@ -56,7 +57,7 @@ class Config:
 
 def plain_state(number=1):
     return {
-        "model": {"a.weight": X * number, "b/c%d": X[:0], "steps": torch.tensor(number)},
+        "model": {"a.weight": X * number, "b/c%d": X[:0], "steps": torch.tensor(number).bfloat16()},
         "groups": [{"lr": 0.1 * number, "betas": (0.9, number), "params": ["a"]}, {"n": None}],
         "mixed": [number, X[0] * number],
         "args": argparse.Namespace(out=Path("run"), dtype=torch.bfloat16, n=number),
@@ -72,10 +73,10 @@ def test_plain_values_need_no_pickle(path, monkeypatch):
         monkeypatch.setattr(unpickler, None)
     assert_same(gpuarr.checkpoint.load(path), plain_state())
     assert_same(gpuarr.checkpoint.load(path, name="model"), plain_state()["model"])
-    assert list(gpuarr.load(path, "cpu")) == [
+    assert set(gpuarr.load(path, "cpu")) == {
         *(f"model/{name}" for name in plain_state()["model"]),
         "mixed/1",
-    ]
+    }
     with h5py.File(path) as file:
         assert file["model/b/c%d"].shape == (0, 40) and file["model/steps"][()] == 1
 
@@ -244,22 +245,22 @@ def test_a_planner_of_the_users_gets_its_way(path):
     assert_same(load({"a.b": X * 0, "nested": {}}, path, unflattened), state)
 
 
-def save_as_ranks(path, whole, boxes_by_rank):
-    """Play each rank in turn, with any boxes of the tensor "x", as a ShardedTensor may have."""
+def save_as_ranks(path, whole, boxes_by_rank, keys="x"):
+    """Play each rank in turn, with any boxes of the tensor, as a ShardedTensor may have."""
 
     class Planner:
         def resolve_data(self, item):
             chunk = item.tensor_data.chunk
             return whole[tuple(map(slice, chunk.offsets, np.add(chunk.offsets, chunk.sizes)))]
 
-    def item(offsets, sizes):
+    def item(key, offsets, sizes):
         chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
         data = planning.TensorWriteData(chunk, TensorProperties(whole.dtype), whole.shape)
-        return dcp.WriteItem(MetadataIndex("x", offsets), planning.WriteItemType.SHARD, None, data)
+        return dcp.WriteItem(MetadataIndex(key, offsets), planning.WriteItemType.SHARD, None, data)
 
     writer = Writer(path, sync=False)
-    plans = [dcp.SavePlan([item(*box) for box in boxes]) for boxes in boxes_by_rank]
-    plans = writer.prepare_global_plan(plans)
+    items = ([item(key, *box) for key in keys for box in boxes] for boxes in boxes_by_rank)
+    plans = writer.prepare_global_plan(list(map(dcp.SavePlan, items)))
     writer.finish(None, [writer.write_data(plan, Planner()).wait() for plan in plans])
 
 
@@ -274,12 +275,13 @@ def test_parts_need_not_form_a_grid(path):
         save_as_ranks(path, X, [[((0, 0), (31, 40))], [((30, 0), (30, 40))]])
 
 
-def test_more_ranks_than_files_that_stay_open(path):
-    whole = torch.arange(3.0 * (MOST_OPEN + 6)).reshape(-1, 3)
-    save_as_ranks(path, whole, [[((row, 0), (1, 3))] for row in range(len(whole))])
-    before = resources()[1]
-    assert_same(load({"x": whole * 0}, path), {"x": whole})
-    assert resources()[1] <= before
+def test_more_ranks_than_files_that_stay_open(path, monkeypatch):
+    whole, keys = torch.arange(3.0 * (MOST_OPEN + 6)).reshape(-1, 3), "abcde"
+    save_as_ranks(path, whole, [[((row, 0), (1, 3))] for row in range(len(whole))], keys)
+    before, parsed, open_indexed = resources()[1], [], files.open_indexed
+    monkeypatch.setattr(files, "open_indexed", lambda *a: parsed.append(1) or open_indexed(*a))
+    assert_same(load(dict.fromkeys(keys, whole * 0), path), dict.fromkeys(keys, whole))
+    assert resources()[1] <= before and len(parsed) <= 2 * len(whole)
 
 
 @pytest.mark.parametrize("harm", ["missing", "swapped", "stale"])

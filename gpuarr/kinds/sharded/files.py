@@ -3,14 +3,14 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.errors import GpuarrError
 from gpuarr.formats import registry
 from gpuarr.formats.arrays import StoredArray
-from gpuarr.formats.contents import Unreadable
+from gpuarr.formats.contents import Catalog, DenseFile, Unreadable
 from gpuarr.formats.hdf5.footer import open_indexed
 from gpuarr.formats.hdf5.last_chunks import open_chunked
 from gpuarr.formats.own_arrays import CheckedArray, ChunkIndex
@@ -28,15 +28,16 @@ class NotTheShardError(Exception):
 
 
 class _OpenShard:
-    def __init__(self, file: ByteSource, parsed: dict[str, _Parsed]) -> None:
+    def __init__(self, file: ByteSource, parsed: Mapping[str, _Parsed | None]) -> None:
         self._file, self._parsed = file, parsed
         self._arrays: dict[str, StoredArray] = {}
 
     def get(self, name: str) -> StoredArray:
         if name not in self._arrays:
-            if name not in self._parsed:
+            with_file = self._parsed.get(name)
+            if with_file is None:
                 raise NotTheShardError("is unreadable")
-            self._arrays[name] = self._parsed[name](self._file)
+            self._arrays[name] = with_file(self._file)
         return self._arrays[name]
 
 
@@ -50,7 +51,7 @@ class ShardFiles:
         self._local: KeptOpen[_OpenShard] = KeptOpen()
         # So that a file never has a second descriptor while a job still reads through its first.
         self._in_use: weakref.WeakValueDictionary[str, ByteSource] = weakref.WeakValueDictionary()
-        self._parsed: dict[str, tuple[Hashable, dict[str, _Parsed]]] = {}
+        self._parsed: dict[str, tuple[Hashable, Mapping[str, _Parsed | None] | None]] = {}
 
     def array(self, shard: str, uuid: str, name: str) -> StoredArray:
         if not isinstance(self.listing, RemoteFile):
@@ -87,30 +88,31 @@ class ShardFiles:
             raise NotTheShardError("is missing") from None
         identity, parsed = self._parsed.get(shard, (None, None))
         if parsed is None or identity != file.identity():
-            parsed = self._parse(file, uuid)
-            self._parsed[shard] = file.identity(), parsed
+            stored = self._check(file, uuid)
+            parsed = Catalog.over(stored.arrays, partial(_without_file, self._verify))
+            # A rank needs few arrays of another's file, and only a pass over many files comes back.
+            if stored.lone or shard in self._parsed or not self._shortcuts:
+                parsed = dict(parsed.items())
+                self._parsed[shard] = file.identity(), parsed
+            else:
+                self._parsed[shard] = None, None  # since the catalog keeps the file open
         self._in_use[shard] = file
         return _OpenShard(file, parsed)
 
-    def _parse(self, file: ByteSource, uuid: str) -> dict[str, _Parsed]:
+    def _check(self, file: ByteSource, uuid: str) -> DenseFile:
         try:
             with faults_first():
                 stored = open_indexed(file, self._verify) if self._shortcuts else None
                 stored = stored or registry.format_of(file).open_own(file, self._verify)
-                arrays = stored.arrays.items() if stored and stored.uuid == uuid else None
         except UnreachableError:
             raise
         except (GpuarrError, KeyError) as error:
             file.close()
             raise NotTheShardError("is unreadable") from error
-        if arrays is None:
+        if stored is None or stored.uuid != uuid:
             file.close()
             raise NotTheShardError("is not the file that was saved under that name")
-        return {
-            name: _without_file(array, self._verify)
-            for name, array in arrays
-            if not isinstance(array, Unreadable)
-        }
+        return stored
 
     def _still_in_place(self) -> bool:
         if isinstance(self.listing, RemoteFile):
@@ -122,7 +124,9 @@ class ShardFiles:
             return False
 
 
-def _without_file(array: StoredArray, verify: bool) -> _Parsed:
+def _without_file(verify: bool, name: str, array: StoredArray | Unreadable) -> _Parsed | None:
+    if isinstance(array, Unreadable):
+        return None
     if isinstance(array, CheckedArray):
         return partial(_reopen, array.spec, array.index, verify)
     return lambda file: array  # a scalar, which is in memory
