@@ -51,7 +51,8 @@ def open_source(
         dense.arrays = Catalog.over(dense.arrays, _unpacked)
     elif unpack and dense.added:
         dense.added = Catalog.over(dense.added, _unpacked)
-    if dense.xarray.get("has_text"):
+    # Opening only one array skips the file's notes.
+    if dense.xarray.get("has_text") or (dense.uuid is not None and options.get("only")):
         dense.arrays = Catalog.over(dense.arrays, partial(as_text, dense.read_labels))
     file = assemble(dense, open_sharded(source, dense.sharded, verify, shortcuts))
     if file.uuid is not None:

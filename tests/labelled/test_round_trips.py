@@ -142,7 +142,8 @@ def test_load_gives_a_dataarrays_values_and_a_datasets_arrays(path):
     gpuarr.save(dataset, path)
     loaded = gpuarr.load(path, "cpu")
     for name in dataset.variables.keys() - {"model_day"}:
-        np.testing.assert_array_equal(loaded[name], dataset[name].values)
+        for found in (loaded[name], gpuarr.load(path, "cpu", name=name)):
+            np.testing.assert_array_equal(found, dataset[name].values)
     text = gpuarr.open(path)["x"]
     assert (text.dims, text.attrs, text[1:].tolist()) == (("x",), {}, ["Oslo", "東京"])
     gpuarr.verify(path)
