@@ -49,7 +49,8 @@ def _warning(change: Any) -> Any:
     def warn_and_change(attrs: dict[str, Any], *arguments: Any, **keywords: Any) -> Any:
         warn_user(
             "this changes only a copy of the attributes. To store some in gpuarr's own HDF5 file, "
-            'open it with mode="r+" and set them there. To change a copy, take dict(attrs).'
+            'open it with mode="r+" and set file.attrs or array.attrs. To change a copy, take '
+            "dict(attrs)."
         )
         return change(attrs, *arguments, **keywords)
 
@@ -60,6 +61,8 @@ class _AttrsCopy(Attrs):
     __setitem__, __delitem__ = _warning(dict.__setitem__), _warning(dict.__delitem__)
     __ior__, update, setdefault = map(_warning, (dict.__ior__, dict.update, dict.setdefault))
     pop, popitem, clear = map(_warning, (dict.pop, dict.popitem, dict.clear))
+
+    copy: Any = dict.copy  # a plain one, which any serializer takes
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)

@@ -21,6 +21,8 @@ from gpuarr.storage.locked_file import LockedFile
 class CheckedAttrs(Attrs):
     """Attributes that refuse a bad value where it is set, long before the commit."""
 
+    copy: Any = dict.copy  # a plain one, which any serializer takes
+
     def __init__(self, attrs: Mapping[str, Any]) -> None:
         checked = check_attrs(attrs)
         super().__init__(checked)

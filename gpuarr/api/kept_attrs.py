@@ -94,10 +94,10 @@ def _checked(attrs: dict[str, Any], prefix: str = "") -> Attrs:
     try:
         return check_attrs(attrs)
     except (TypeError, ValueError) as error:
-        name = f"{prefix!r} + name" if prefix else "name"
+        how = f", with {prefix!r} before its name" if prefix else ""
         raise UnsupportedError(
-            f"the source has attributes that cannot be copied: {error}. Pass "
-            f"attrs={{{name}: None}} to leave one out. To go without any, {_DROP_ALL}."
+            f"the source has attributes that cannot be copied: {error}. Pass attrs={{name: None}} "
+            f"to leave one out{how}. To go without any, {_DROP_ALL}."
         ) from None
 
 
@@ -163,7 +163,7 @@ def _by_owner(attrs: Attrs, file: File) -> dict[str, Attrs]:
 def _of_file(file: File, names: list[str], *, every_group: bool) -> Attrs:
     stored = file._open()
     if stored.source is None:  # it is open for editing
-        return as_attrs(file.attrs).copy()
+        return as_attrs(file.attrs).without(())
     if stored.format != "hdf5":
         return stored.attrs
     from gpuarr.api import hdf5_attrs  # imports h5py

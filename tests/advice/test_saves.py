@@ -187,7 +187,7 @@ def test_attributes_that_cannot_be_copied(run, kind):
             with advises("attrs={name: None}"):
                 saved(file["x"])
             assert_same(saved(file["x"], attrs={"odd": None}), X)
-            assert gpuarr.open("a.h5").attrs == {"units": "mm"}
+            assert gpuarr.open("a.h5")["data"].attrs == {"units": "mm"}
     assert run("convert --drop-attrs in.h5 c.h5").status == 0
     assert_same(gpuarr.load("c.h5", "cpu", name="x"), X)
 

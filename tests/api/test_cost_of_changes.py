@@ -253,5 +253,5 @@ def test_an_assigned_array_brings_its_attributes(path):
             file["d"] = theirs["y"]
         assert "d" not in file
         file["d"] = theirs["y"][...]
-    assert gpuarr.open(path).attrs == {f"{name}/units": "mm" for name in "abc"}
+    assert [gpuarr.open(path)[name].attrs for name in "abcd"] == [{"units": "mm"}] * 3 + [{}]
     assert_same(gpuarr.load(path), dict.fromkeys("abcd", np.arange(3)))

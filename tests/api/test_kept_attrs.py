@@ -134,7 +134,7 @@ def test_two_with_one_name_are_refused(theirs):
 def test_one_that_cannot_be_copied_can_be_left_out(theirs):
     with h5py.File(theirs, "r+") as file:
         file["x"].attrs["phase"] = 1j
-    with pytest.raises(gpuarr.UnsupportedError, match=r"'phase'.*'x/' \+ name: None"):
+    with pytest.raises(gpuarr.UnsupportedError, match=r"'phase'.*'x/' before its name"):
         attrs_after(gpuarr.open(theirs))
     assert "x/phase" not in attrs_after(gpuarr.open(theirs), attrs={"x/phase": None})
     assert arrays_own()["x"] == {"units": "mm", "limits": [1, 2]}

@@ -98,6 +98,7 @@ def test_attributes_are_plain_values_that_keep_their_types_in_every_copy(labelle
     with gpuarr.open(labelled) as file:
         assert json.dumps(file["u"].attrs) == json.dumps(file.attrs)
         assert file["u"].attrs["valid_range"] == [0, 9]
+        assert type(file["u"].attrs.copy()) is dict
         assert pickle.loads(pickle.dumps(file["u"])).dims == ("time", "x")
         gpuarr.save(file, "whole.h5", wait=False).result()
         gpuarr.save(file["u"], path)

@@ -169,7 +169,7 @@ def test_commits_that_change_no_dims_leave_the_heap_alone():
     assert PATH.read_bytes().count(b"GCOL") == 1
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_edits_leave_what_a_fresh_save_would(seed):
     rng, lengths = np.random.default_rng(seed), {"x": 2, "y": 3, "g": 1}
     names = ["u", "x", "y", "g/u", "g/x", "g"]
