@@ -21,7 +21,6 @@ from gpuarr.formats.tree_spec import (
     MAX_DEPTH,
     PLAIN,
     Instance,
-    Leaf,
     Omitted,
     Value,
     imported_class,
@@ -83,8 +82,6 @@ def _or_omitted(value: Any) -> Any:
 def _take_apart(value: Any) -> Value | Instance | None:
     """A dataclass has the names of its static fields as `static`."""
     kind = type(value)
-    if kind in (Leaf, Omitted):
-        return None
     if intake.is_a(value, "torch.Tensor"):
         return sparse_tensors.take_apart(value) if sparse_matrices.is_sparse(value) else None
     found = _as_value(value)
@@ -123,6 +120,8 @@ def _holds_only_attributes(kind: Any) -> bool:
     """So that one can be made with none of its own code running, now or when it is dropped."""
     if kind is SimpleNamespace:
         return True
+    if kind.__module__.startswith("gpuarr."):  # these stand for something else, as a Leaf does
+        return False
     namespace = getattr(sys.modules.get("argparse"), "Namespace", ())
     if not (dataclasses.is_dataclass(kind) or issubclass(kind, namespace)):
         return False

@@ -52,6 +52,8 @@ class _Matcher:
         self._within_frozen = False
 
     def plan(self, saved: Any, live: Any, path: Path) -> Pending:
+        if type(saved) in PLAIN and type(live) in PLAIN:  # which may come by the million
+            return lambda: saved
         if live is None or isinstance(live, Omitted):
             return self._new(saved, path)
         if isinstance(saved, Leaf):
