@@ -4,11 +4,11 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gpuarr.api.group_attrs import groups_of, joined_attrs
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.contents import Unreadable
 from gpuarr.formats.foreign.zarr import ZarrStore
+from gpuarr.formats.group_attrs import groups_of, joined_attrs
 from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
 from gpuarr.kinds.foreign_sparse import beside_matrices
 from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, summarise

@@ -5,13 +5,13 @@ from functools import partial
 
 from gpuarr.api.compression_options import CompressionOptions
 from gpuarr.api.convert_source import ConvertSource
-from gpuarr.api.group_attrs import joined_attrs
 from gpuarr.api.planning import Contents
 from gpuarr.api.to_zarr import ZarrPlan
 from gpuarr.engines.spec import Compression
 from gpuarr.errors import UnsupportedError, naming, some_of
 from gpuarr.formats import exporting
 from gpuarr.formats.arrays import Attrs, StoredArray, fetching_ahead
+from gpuarr.formats.group_attrs import joined_attrs
 from gpuarr.formats.manifest import TREE_NAME, check_array_names, check_attrs
 from gpuarr.formats.registry import format_for
 from gpuarr.kinds.opening import AnyArray

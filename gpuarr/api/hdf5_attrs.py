@@ -6,11 +6,11 @@ from functools import partial
 
 import h5py
 
-from gpuarr.api.group_attrs import groups_of, joined_attrs
 from gpuarr.formats.arrays import Attrs
 from gpuarr.formats.foreign.hdf5 import netcdf
 from gpuarr.formats.foreign.hdf5.links import Hdf5File
 from gpuarr.formats.foreign.hdf5.listing import Listing
+from gpuarr.formats.group_attrs import groups_of, joined_attrs
 from gpuarr.formats.hdf5 import footer_table
 from gpuarr.formats.hdf5.attributes import name_in, read_attrs
 from gpuarr.kinds.opening import OpenFile

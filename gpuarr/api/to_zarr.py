@@ -8,10 +8,10 @@ import numpy as np
 
 from gpuarr import interrupts
 from gpuarr.api.convert_source import ConvertSource
-from gpuarr.api.group_attrs import groups_of, split_attrs
 from gpuarr.engines.spec import Compression
 from gpuarr.errors import UnsupportedError
 from gpuarr.formats.arrays import ArrayView, Attrs, fetching_ahead
+from gpuarr.formats.group_attrs import groups_of, split_attrs
 from gpuarr.formats.labels import Labels, no_labels
 from gpuarr.formats.manifest import LONE_NAME
 from gpuarr.formats.sparse_spec import sparse_parts

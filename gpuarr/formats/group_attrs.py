@@ -1,4 +1,4 @@
-"""gpuarr's files have no attributes on groups, so a copy keeps those as the file's."""
+"""A group's attributes are among the file's, with names such as "g/units"."""
 
 from collections.abc import Iterable, Mapping
 
@@ -33,9 +33,15 @@ def joined_attrs(path: str, own: Attrs, owners: Mapping[str, Attrs]) -> Attrs:
 def split_attrs(attrs: Attrs, groups: Iterable[str]) -> dict[str, Attrs]:
     """By the group that each is named for. The file's own are under the empty name."""
     owned = {group: Attrs() for group in ("", *groups)}
+    dtypes: dict[str, dict[str, str]] = {group: {} for group in owned}
     for full_name, value in attrs.items():
-        group = full_name.rpartition("/")[0]
+        group = full_name.rstrip("/").rpartition("/")[0]
         while group not in owned:
             group = group.rpartition("/")[0]
-        owned[group][full_name.removeprefix(f"{group}/") if group else full_name] = value
+        name = full_name.removeprefix(f"{group}/") if group else full_name
+        owned[group][name] = value
+        if full_name in attrs.dtypes:
+            dtypes[group][name] = attrs.dtypes[full_name]
+    for group, its_attrs in owned.items():
+        its_attrs.dtypes = dtypes[group]
     return owned
