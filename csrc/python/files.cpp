@@ -19,10 +19,13 @@ void write_back(int descriptor, i64 offset, i64 size, bool wait) {
   const ReleasedGil released;
   const unsigned waiting = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER;
   // Waiting consumes a write error that a later fsync would have reported, so report it here.
-  if (sync_file_range(descriptor, offset, size, SYNC_FILE_RANGE_WRITE | (wait ? waiting : 0)) &&
-      (errno == EIO || errno == ENOSPC || errno == EDQUOT)) {
-    throw std::system_error(errno, std::generic_category());
+  if (!sync_file_range(descriptor, offset, size, SYNC_FILE_RANGE_WRITE | (wait ? waiting : 0)))
+    return;
+  // These say only that the call was interrupted, or is not offered here.
+  for (const int harmless : {EINTR, EINVAL, ENOSYS, ESPIPE, EOPNOTSUPP, EPERM}) {
+    if (errno == harmless) return;
   }
+  throw std::system_error(errno, std::generic_category());
 }
 
 long page_faults() {
