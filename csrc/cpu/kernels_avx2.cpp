@@ -151,38 +151,26 @@ AVX2 void unshuffle_fixed(const u8* const* __restrict planes, size_t count, u8* 
   loops::unshuffle<Size>(planes, i, count, Size, Delta, out);
 }
 
-template <bool Delta>
-AVX2 void shuffle_sized(const u8* elements, u32 count, u32 size, u8* planes) {
-  switch (size) {
-    case 1: return shuffle_fixed<1, Delta>(elements, count, planes);
-    case 2: return shuffle_fixed<2, Delta>(elements, count, planes);
-    case 3: return shuffle_fixed<3, Delta>(elements, count, planes);
-    case 4: return shuffle_fixed<4, Delta>(elements, count, planes);
-    case 8: return shuffle_fixed<8, Delta>(elements, count, planes);
-    case 16: return shuffle_fixed<16, Delta>(elements, count, planes);
-    default: return loops::shuffle<0>(elements, 0, count, size, Delta, planes);
-  }
-}
-
-template <bool Delta>
-AVX2 void unshuffle_sized(const u8* const* planes, u32 count, u32 size, u8* out) {
-  switch (size) {
-    case 1: return unshuffle_fixed<1, Delta>(planes, count, out);
-    case 2: return unshuffle_fixed<2, Delta>(planes, count, out);
-    case 3: return unshuffle_fixed<3, Delta>(planes, count, out);
-    case 4: return unshuffle_fixed<4, Delta>(planes, count, out);
-    case 8: return unshuffle_fixed<8, Delta>(planes, count, out);
-    case 16: return unshuffle_fixed<16, Delta>(planes, count, out);
-    default: return loops::unshuffle<0>(planes, 0, count, size, Delta, out);
-  }
-}
-
 void shuffle(const u8* elements, u32 count, u32 size, bool delta, u8* planes) {
-  (delta ? shuffle_sized<true> : shuffle_sized<false>)(elements, count, size, planes);
+  loops::with_element_size(size, [&](auto fixed) {
+    if constexpr (!fixed()) {
+      loops::shuffle<0>(elements, 0, count, size, delta, planes);
+    } else {
+      (delta ? shuffle_fixed<fixed(), true> : shuffle_fixed<fixed(), false>)(elements, count,
+                                                                             planes);
+    }
+  });
 }
 
 void unshuffle(const u8* const* planes, u32 count, u32 size, bool delta, u8* out) {
-  (delta ? unshuffle_sized<true> : unshuffle_sized<false>)(planes, count, size, out);
+  loops::with_element_size(size, [&](auto fixed) {
+    if constexpr (!fixed()) {
+      loops::unshuffle<0>(planes, 0, count, size, delta, out);
+    } else {
+      (delta ? unshuffle_fixed<fixed(), true> : unshuffle_fixed<fixed(), false>)(planes, count,
+                                                                                 out);
+    }
+  });
 }
 
 AVX2 inline u64 repeat_bits(const u8* at) {

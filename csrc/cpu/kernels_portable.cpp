@@ -1,31 +1,17 @@
 // Kernels for any little-endian CPU.
-#include <type_traits>
-
 #include "huffman_loops.h"
 #include "kernels.h"
 
 namespace gpuarr {
 namespace {
 
-template <class Call>
-void with_element_size(u32 size, Call call) {
-  switch (size) {
-    case 1: return call(std::integral_constant<u32, 1>());
-    case 2: return call(std::integral_constant<u32, 2>());
-    case 3: return call(std::integral_constant<u32, 3>());
-    case 4: return call(std::integral_constant<u32, 4>());
-    case 8: return call(std::integral_constant<u32, 8>());
-    default: return call(std::integral_constant<u32, 0>());
-  }
-}
-
 void shuffle(const u8* elements, u32 count, u32 size, bool delta, u8* planes) {
-  with_element_size(
+  loops::with_element_size(
       size, [&](auto fixed) { loops::shuffle<fixed()>(elements, 0, count, size, delta, planes); });
 }
 
 void unshuffle(const u8* const* planes, u32 count, u32 size, bool delta, u8* out) {
-  with_element_size(
+  loops::with_element_size(
       size, [&](auto fixed) { loops::unshuffle<fixed()>(planes, 0, count, size, delta, out); });
 }
 

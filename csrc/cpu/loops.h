@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <type_traits>
 
 #include "../format/crc32c.h"
 #include "../format/rounding.h"
@@ -10,6 +11,20 @@
 #define GPUARR_LOOP inline __attribute__((always_inline))
 
 namespace gpuarr::loops {
+
+// Passes `size` as a constant if the filters have code of their own for it, and else 0.
+template <class Call>
+void with_element_size(u32 size, Call call) {
+  switch (size) {
+    case 1: return call(std::integral_constant<u32, 1>());
+    case 2: return call(std::integral_constant<u32, 2>());
+    case 3: return call(std::integral_constant<u32, 3>());
+    case 4: return call(std::integral_constant<u32, 4>());
+    case 8: return call(std::integral_constant<u32, 8>());
+    case 16: return call(std::integral_constant<u32, 16>());
+    default: return call(std::integral_constant<u32, 0>());
+  }
+}
 
 // Elements [first, count). A fixed `Size` lets the compiler vectorise; 0 takes `size` instead.
 template <u32 Size>
