@@ -72,6 +72,7 @@ class Encoding:
         framing: Framing,
         capacity: int,
         /,
+        thinning: int = 1,
     ) -> None: ...
 
 def encode_batch(
@@ -113,14 +114,16 @@ class Reader:
     def head(self, chunk: int, /) -> Head: ...
 
 def decode_batch(
-    tasks: Sequence[tuple[Reader, int | _Buffer, _Buffer, bool]],
+    tasks: Sequence[tuple[Reader, int | _Buffer | list[tuple[int, ...]], _Buffer, bool]],
     decode_stock: Callable[[memoryview, memoryview], bool],
     /,
 ) -> None:
     """A task is a reader, ranges, their output, and whether that is all zero.
 
     Ranges are int64 rows of (start in the chunks laid end to end, size, start in the output), or
-    just the start of one that fills the output.
+    just the start of one that fills the output. In their place, a list gives a box of the output's
+    shape and any strides: for each axis, its start, the chunks' and the blocks' extents, and the
+    step between neighbouring chunks' indices.
     """
 
 def find_nonzeros(

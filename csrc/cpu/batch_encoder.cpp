@@ -18,10 +18,12 @@ struct ChunkSource {
 
   ChunkSource(const Stack& stack, size_t number) : axes(stack.axes) {
     const std::vector<i64>& extents = stack.encoding->chunk_shape;
-    CopyAxis& along = axes[stack.axis];
-    const i64 skipped = i64(number) * extents[stack.axis];
-    data = stack.values + skipped * along.source_stride;
-    along.length = std::min(along.length - skipped, extents[stack.axis]);
+    data = stack.values;
+    for (size_t axis = axes.size(); axis--; number /= size_t(stack.count_along(axis))) {
+      const i64 skipped = i64(number) % stack.count_along(axis) * extents[axis];
+      data += skipped * axes[axis].source_stride;
+      axes[axis].length = std::min(axes[axis].length - skipped, extents[axis]);
+    }
 
     size_t lead = 0;
     while (lead + 1 < axes.size() && extents[lead] == 1) lead++;
@@ -41,7 +43,7 @@ size_t encode(const Stack& stack, OutsideJob job, const OutsideEncoder& outside)
   if (encoding.method == Method::outside) return outside(job);
   Coding coding = {Recipe::raw, layout.type_bytes(), false};
   if (encoding.method == Method::recipes) {
-    const Choice choice = choose_coding(layout, job.data, u32(job.size));
+    const Choice choice = choose_coding(layout, job.data, u32(job.size), encoding.thinning);
     job.choice = &choice;
     if (const size_t size = choice.try_general ? outside(job) : 0) return size;
     coding = choice.coding;

@@ -22,18 +22,24 @@ struct Encoding {
   Rounding rounding;
   Framing framing;
   size_t capacity;  // the most that encoding one chunk may write, without its framing
+  u32 thinning;     // for choose_coding
 };
 
-// Chunks of one array that are neighbours along `axis`.
+// A box of one array's chunks, whose indices rise by `index_step` in C order.
 struct Stack {
   const Encoding* encoding;
   u32 salt;
   u64 first_index, index_step;
-  size_t axis;
+  size_t axis;  // for encode_sparse, the only one that has several chunks
   const u8* values;
   std::vector<CopyAxis> axes;  // without their target strides
 
-  size_t count() const { return size_t((axes[axis].length - 1) / encoding->chunk_shape[axis] + 1); }
+  i64 count_along(size_t on) const { return divide_up(axes[on].length, encoding->chunk_shape[on]); }
+  size_t count() const {
+    size_t chunks = 1;
+    for (size_t on = 0; on < axes.size(); on++) chunks *= size_t(count_along(on));
+    return chunks;
+  }
 };
 
 struct OutsideJob {

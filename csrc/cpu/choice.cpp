@@ -30,14 +30,15 @@ struct Sample {
   u32 varied_at;  // where in the chunk a window with content lies
 };
 
-Sample take_sample(const u8* data, u32 filled, u32 element_bytes, u8* sample) {
+Sample take_sample(const u8* data, u32 filled, u32 element_bytes, u32 thinning, u8* sample) {
   if (filled <= kSampleBytes) {
     std::memcpy(sample, data, filled);
     return {filled, 0};
   }
   Sample taken = {0, 0};
   for (u32 i = 0; i < kSampleWindows; i++) {
-    const SampleWindow window = sample_window(filled, element_bytes, i);
+    SampleWindow window = sample_window(filled, element_bytes, i);
+    window.size = window.size / thinning / element_bytes * element_bytes;
     u32 at = window.first;
     while (at + window.size <= window.last && is_constant(data + at, window.size))
       at += window.size;
@@ -119,30 +120,31 @@ u64 cost_with_matches(const u8* data, u32 size, u32 window, u64 cost, ChoiceScra
 }
 
 // The better of matching on a block as it is and on its planes.
-u64 general_cost(const u8* block, u32 size, u32 item_bytes, u64 whole_cost,
+u64 general_cost(const u8* block, u32 size, u32 item_bytes, u32 window, u64 whole_cost,
                  const PlaneCosts& plane_costs, ChoiceScratch& scratch) {
-  const u64 unshuffled = cost_with_matches(block, size, kMatchWindowBytes, whole_cost, scratch);
+  const u64 unshuffled = cost_with_matches(block, size, window, whole_cost, scratch);
   if (item_bytes == 1) return unshuffled;
   const u32 count = size / item_bytes;
   kernels().shuffle(block, count, item_bytes, false, scratch.block_planes);
   u64 shuffled = 0;
   for (u32 plane = 0; plane < item_bytes; plane++) {
-    shuffled += cost_with_matches(scratch.block_planes + plane * count, count,
-                                  kMatchWindowBytes / item_bytes, plane_costs[plane], scratch);
+    shuffled += cost_with_matches(scratch.block_planes + plane * count, count, window / item_bytes,
+                                  plane_costs[plane], scratch);
   }
   return std::min(unshuffled, shuffled);
 }
 
 }  // namespace
 
-Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled) {
+Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled, u32 thinning) {
   if (layout.block_bytes > kMaxStreamBytes)
     return {{Recipe::general, layout.type_bytes(), false}, true, 0};
   Coding best = {Recipe::runs, layout.type_bytes(), false};
   if (layout.item_bytes > kMaxPlanes) return {best, filled >= kMinBytesForGeneral, 0};
 
   auto& scratch = thread_scratch<ChoiceScratch>();
-  const Sample sample = take_sample(data, filled, layout.pixel_bytes, scratch.sample);
+  const Sample sample =
+      take_sample(data, filled, layout.pixel_bytes, std::min(thinning, 4u), scratch.sample);
   const StreamCosts whole = stream_costs(scratch.sample, sample.size, scratch);
   u64 best_cost = whole.with_runs;
   if (!best_cost) return {best, false, 0};
@@ -164,9 +166,13 @@ Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled) {
 
   if (filled < kMinBytesForGeneral) return {best, false, 0};
   const u32 block = layout.block_of(sample.varied_at);
-  const u8* const start = data + layout.block_start(block);
-  const u32 size = layout.block_filled(block, filled);
-  const u64 matched = general_cost(start, size, layout.item_bytes, whole.best, item_costs, scratch);
+  const u32 whole_block = layout.block_filled(block, filled), pixel = layout.pixel_bytes;
+  const u32 size = std::min(whole_block, kMaxStreamBytes / thinning / pixel * pixel);
+  const u32 skipped = std::min(sample.varied_at - layout.block_start(block), whole_block - size);
+  const u8* const start = data + layout.block_start(block) + skipped / pixel * pixel;
+  const u64 matched =
+      general_cost(start, size, layout.item_bytes, kMatchWindowBytes / std::min(thinning, 4u),
+                   whole.best, item_costs, scratch);
   if (best.recipe == Recipe::planes && copies_pay(best, start, size)) best.recipe = Recipe::general;
   // Copies do not raise this bar: the estimate is too rough to say that stock zstd would lose.
   return {best, matched < lowest_cost - lowest_cost / 12, block};

@@ -11,6 +11,9 @@ struct Choice {
   u32 sample_block;  // a block that is fit for that trial
 };
 
-Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled);
+constexpr u32 kMostThinning = 8;
+
+// With a `thinning` of n, it looks at about an nth as much, for an array of many small chunks.
+Choice choose_coding(const ChunkLayout& layout, const u8* data, u32 filled, u32 thinning = 1);
 
 }  // namespace gpuarr

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <deque>
 #include <stdexcept>
 #include <system_error>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "block_decoder.h"
 #include "kernels.h"
 #include "scratch.h"
+#include "strided_copy.h"
 
 namespace gpuarr {
 namespace {
@@ -21,13 +23,24 @@ constexpr u32 kReadBytes = 128 << 10;
 constexpr u32 kStockReadBytes = 2 << 20;
 constexpr u32 kStockDecodedBytes = 4 << 20;
 
-// The part of a range that lies in one block.
+// The part of a range or a box that lies in one block.
 struct Cut {
   u64 chunk;
   u32 block;
   u32 offset;
   u32 size;
   u8* target;
+  const std::vector<CopyAxis>* axes = nullptr;  // of a box, whose `size` takes in the gaps
+
+  bool is_whole(u32 block_bytes) const { return !axes && size == block_bytes; }
+
+  void take_from(const u8* decoded, u32 item_bytes) const {
+    if (!axes) {
+      std::memcpy(target, decoded + offset, size);
+    } else {
+      copy_strided(decoded + offset, target, *axes, item_bytes);
+    }
+  }
 };
 
 struct ReaderScratch {
@@ -99,12 +112,47 @@ std::vector<Cut> cut_ranges(const ChunkTable& table, const Range* ranges, size_t
       done += size;
     }
   }
-  const auto earlier = [](const Cut& a, const Cut& b) {
-    return a.chunk != b.chunk ? a.chunk < b.chunk : a.block < b.block;
-  };
-  if (!std::is_sorted(cuts.begin(), cuts.end(), earlier))
-    std::sort(cuts.begin(), cuts.end(), earlier);
   return cuts;
+}
+
+struct BoxCuts {
+  std::vector<Cut> cuts;
+  std::deque<std::vector<CopyAxis>> axes;
+};
+
+// Cuts a box along the axes that `moves` lacks. `cut` has what the others fix, with its offset
+// counting from the start of the chunk.
+void cut_box(const ChunkTable& table, const std::vector<BoxAxis>& axes, Cut cut,
+             std::vector<CopyAxis> moves, BoxCuts& out) {
+  const size_t axis = moves.size();
+  const ChunkLayout& layout = table.layout;
+  if (axis == axes.size()) {
+    cut.block = layout.block_of(cut.offset);
+    cut.offset -= layout.block_start(cut.block);
+    if (cut.chunk >= table.chunks() ||
+        cut.offset + cut.size > layout.block_filled(cut.block, layout.chunk_bytes())) {
+      throw std::out_of_range("a box lies outside the array");
+    }
+    cut.axes = &out.axes.emplace_back(std::move(moves));
+    out.cuts.push_back(cut);
+    return;
+  }
+  const BoxAxis& side = axes[axis];
+  i64 stride = layout.item_bytes;
+  for (size_t inner = axis + 1; inner < axes.size(); inner++) stride *= axes[inner].chunk_extent;
+  for (i64 done = 0, length; done < side.length; done += length) {
+    const i64 at = (side.first + done) % side.chunk_extent;
+    length = std::min(
+        {side.length - done, side.chunk_extent - at, side.block_extent - at % side.block_extent});
+    Cut part = cut;
+    part.chunk += u64((side.first + done) / side.chunk_extent) * u64(side.index_stride);
+    part.offset += u32(at * stride);
+    part.size += u32((length - 1) * stride);
+    part.target += done * side.target_stride;
+    moves.push_back({length, stride, side.target_stride});
+    cut_box(table, axes, part, moves, out);
+    moves.pop_back();
+  }
 }
 
 // gpuarr's own `general` chunks have the header of `planes`.
@@ -155,6 +203,12 @@ class ChunkReading {
  private:
   u32 start(u32 block) const { return stored_block_start(layout_, head_bytes_, block); }
 
+  // Whether each of a block's streams is stored as all zeros.
+  bool is_zero(const u8* block, u32 stored_bytes) const {
+    return stored_bytes == head_.coding.streams() * kSizeFieldBytes &&
+           std::all_of(block, block + stored_bytes, [](u8 byte) { return !byte; });
+  }
+
   // Reads and checks blocks [first, end), after `headroom` spare bytes.
   u8* fetch(u32 first, u32 end, size_t headroom) {
     const u32 base = start(first), size = start(end) - base;
@@ -175,7 +229,11 @@ class ChunkReading {
     const u8* const stored = fetch(cut->block, end[-1].block + 1, 0);
     while (cut != end) {
       const u32 block = cut->block;
-      const bool in_place = cut->size == size;
+      if (zeroed_ && is_zero(stored + start(block) - base, start(block + 1) - start(block))) {
+        while (cut != end && cut->block == block) cut++;
+        continue;
+      }
+      const bool in_place = cut->is_whole(size);
       u8* const decoded = in_place ? cut++->target : scratch_.decoded.reserve(size);
       if (!scratch_.decoder.decode(head_.coding, stored + start(block) - base,
                                    start(block + 1) - start(block), decoded, size,
@@ -183,7 +241,7 @@ class ChunkReading {
         return false;
       }
       for (; cut != end && cut->block == block; cut++) {
-        std::memmove(cut->target, decoded + cut->offset, cut->size);
+        cut->take_from(decoded, layout_.item_bytes);
       }
     }
     return true;
@@ -199,14 +257,14 @@ class ChunkReading {
     bool in_place = size_t(end - cuts) == blocks;
     for (u32 i = 0; i < blocks; i++) {
       store_le<4>(chunk + layout_.start_field(i), start(first + i) + shift);
-      in_place = in_place && cuts[i].size == size && cuts[i].target - cuts->target == i64(i) * size;
+      in_place =
+          in_place && cuts[i].is_whole(size) && cuts[i].target - cuts->target == i64(i) * size;
     }
     u8* const decoded = in_place ? cuts->target : scratch_.decoded.reserve(size_t(blocks) * size);
     if (!decode_stock_(chunk, start(first + blocks) + shift, decoded, size_t(blocks) * size))
       return false;
     for (const Cut* cut = cuts; !in_place && cut != end; cut++) {
-      std::memcpy(cut->target, decoded + size_t(cut->block - first) * size + cut->offset,
-                  cut->size);
+      cut->take_from(decoded + size_t(cut->block - first) * size, layout_.item_bytes);
     }
     return true;
   }
@@ -221,6 +279,21 @@ class ChunkReading {
   const Head head_;
   bool stock_;
 };
+
+void read_cuts(const ChunkTable& table, std::vector<Cut> cuts, bool zeroed,
+               const StockDecoder& decode_stock) {
+  const auto earlier = [](const Cut& a, const Cut& b) {
+    return a.chunk != b.chunk ? a.chunk < b.chunk : a.block < b.block;
+  };
+  if (!std::is_sorted(cuts.begin(), cuts.end(), earlier))
+    std::sort(cuts.begin(), cuts.end(), earlier);
+  const Cut* const end = cuts.data() + cuts.size();
+  for (const Cut* cut = cuts.data(); cut != end;) {
+    const u64 chunk = cut->chunk;
+    ChunkReading reading(table, chunk, zeroed, decode_stock);
+    while (cut != end && cut->chunk == chunk) cut = reading.serve_next(cut, end);
+  }
+}
 
 }  // namespace
 
@@ -242,13 +315,22 @@ Head read_head(const ChunkTable& table, u64 chunk, u8* bytes) {
 
 void read_ranges(const ChunkTable& table, const Range* ranges, size_t count, u8* out,
                  size_t out_bytes, bool zeroed, const StockDecoder& decode_stock) {
-  const std::vector<Cut> cuts = cut_ranges(table, ranges, count, out, out_bytes);
-  const Cut* const end = cuts.data() + cuts.size();
-  for (const Cut* cut = cuts.data(); cut != end;) {
-    const u64 chunk = cut->chunk;
-    ChunkReading reading(table, chunk, zeroed, decode_stock);
-    while (cut != end && cut->chunk == chunk) cut = reading.serve_next(cut, end);
+  read_cuts(table, cut_ranges(table, ranges, count, out, out_bytes), zeroed, decode_stock);
+}
+
+void read_box(const ChunkTable& table, const std::vector<BoxAxis>& axes, u8* out, bool zeroed,
+              const StockDecoder& decode_stock) {
+  u64 room = table.layout.chunk_bytes() / table.layout.item_bytes;
+  for (const BoxAxis& side : axes) {
+    if (side.first < 0 || side.first >> 62 || side.block_extent < 1 || side.chunk_extent < 1 ||
+        room % u64(side.chunk_extent)) {
+      throw std::invalid_argument("a box does not suit the chunks");
+    }
+    room /= u64(side.chunk_extent);
   }
+  BoxCuts box;
+  cut_box(table, axes, {0, 0, 0, table.layout.item_bytes, out}, {}, box);
+  read_cuts(table, std::move(box.cuts), zeroed, decode_stock);
 }
 
 }  // namespace gpuarr

@@ -1,8 +1,10 @@
-// Reads byte ranges of an array from its chunks: only the blocks needed, each checked first.
+// Reads byte ranges or a box of an array from its chunks: only the blocks needed, each checked
+// first.
 #pragma once
 
 #include <cstddef>
 #include <functional>
+#include <vector>
 
 #include "../format/chunk.h"
 
@@ -52,6 +54,18 @@ using StockDecoder = std::function<bool(const u8* chunk, size_t chunk_bytes, u8*
 // Ranges may come in any order and overlap. `zeroed` promises that `out` is all zero.
 void read_ranges(const ChunkTable& table, const Range* ranges, size_t count, u8* out,
                  size_t out_bytes, bool zeroed, const StockDecoder& decode_stock);
+
+// One side of a box of an array, and how the array is cut along it.
+struct BoxAxis {
+  i64 first, length;
+  i64 chunk_extent, block_extent;
+  i64 index_stride;   // between neighbouring chunks
+  i64 target_stride;  // in bytes
+};
+
+// Each block goes from the decoder's cache straight to its place in `out`.
+void read_box(const ChunkTable& table, const std::vector<BoxAxis>& axes, u8* out, bool zeroed,
+              const StockDecoder& decode_stock);
 
 // Reads and checks a chunk's head into `bytes`, which has room for layout.head_bytes().
 Head read_head(const ChunkTable& table, u64 chunk, u8* bytes);

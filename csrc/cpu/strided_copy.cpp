@@ -17,6 +17,8 @@ constexpr size_t kLineBytes = 64;
 constexpr size_t kVectorBytes = 16;
 constexpr size_t kLongestSide = 128;
 constexpr i64 kStretchItems = 512;
+constexpr size_t kRunStep = 2 * kVectorBytes, kShortRunBytes = 2048;
+constexpr size_t kAheadBytes = 8192;
 
 // A tile goes across the target's fastest axes and down the source's. It fits in the first cache.
 constexpr size_t tile_side(size_t item_bytes) {
@@ -215,6 +217,33 @@ void copy_stretches(const u8* source, u8* target, const CopyAxis along, const Co
   } while (walk.step());
 }
 
+// Runs of at least kRunStep bytes, as the rows of a box are. They end before hardware would learn
+// to prefetch them, so this asks for later ones as it goes, on whichever side has gaps.
+void copy_short_runs(const u8* source, u8* target, const Axes& axes, size_t size) {
+  const CopyAxis rows = axes[0];
+  const Axes outer(axes.begin() + 1, axes.end());
+  const i64 ahead = std::min(rows.length, i64(kAheadBytes / size));
+  Walk walk(outer);
+  for (bool more = true; more;) {
+    const u8* const from = source + walk.source;
+    u8* const to = target + walk.target;
+    more = walk.step();
+    for (i64 row = 0; row < rows.length; row++) {
+      const bool wraps = row + ahead >= rows.length;
+      const i64 later = row + ahead - (wraps ? rows.length : 0);
+      if (rows.source_stride != i64(size))
+        prefetch((wraps ? source + walk.source : from) + later * rows.source_stride, size);
+      if (rows.target_stride != i64(size))
+        prefetch((wraps ? target + walk.target : to) + later * rows.target_stride, size);
+      const u8* const in = from + row * rows.source_stride;
+      u8* const out = to + row * rows.target_stride;
+      for (size_t at = 0; at + kRunStep < size; at += kRunStep)
+        std::memcpy(out + at, in + at, kRunStep);
+      std::memcpy(out + size - kRunStep, in + size - kRunStep, kRunStep);
+    }
+  }
+}
+
 // Puts the target's fastest axis first, and joins axes that are one on both sides.
 Axes simplified(Axes axes) {
   std::sort(axes.begin(), axes.end(), [](const CopyAxis& a, const CopyAxis& b) {
@@ -285,6 +314,13 @@ void copy_strided(const u8* source, u8* target, Axes axes, size_t item_bytes) {
       axes[0].target_stride == i64(item_bytes)) {
     item_bytes *= size_t(axes[0].length);
     axes.erase(axes.begin());
+  }
+  const auto faster = [](const CopyAxis& a, const CopyAxis& b) {
+    return std::abs(a.source_stride) < std::abs(b.source_stride);
+  };
+  const size_t shortest = std::is_sorted(axes.begin(), axes.end(), faster) ? kRunStep : kLineBytes;
+  if (item_bytes >= shortest && item_bytes <= kShortRunBytes && !axes.empty()) {
+    return copy_short_runs(source, target, axes, item_bytes);
   }
   if (item_bytes >= kLineBytes || axes.empty()) {
     Walk walk(axes);

@@ -51,13 +51,24 @@ struct Task {
   const Bytes out;
   const bool zeroed;
   std::vector<Range> ranges;
+  std::vector<BoxAxis> box;
 
   explicit Task(const nb::tuple& fields)
       : table(nb::cast<const Reader&>(fields[0]).table),
-        out(fields[2], PyBUF_WRITABLE),
+        out(fields[2], PyBUF_WRITABLE | (nb::isinstance<nb::list>(fields[1]) ? PyBUF_STRIDES : 0)),
         zeroed(nb::cast<bool>(fields[3])) {
     if (nb::isinstance<nb::int_>(fields[1])) {
       ranges.push_back({nb::cast<i64>(fields[1]), i64(out.size()), 0});
+    } else if (nb::isinstance<nb::list>(fields[1])) {
+      const auto sides = nb::cast<std::vector<std::vector<i64>>>(fields[1]);
+      require(out->ndim && size_t(out->ndim) == sides.size() &&
+                  out->itemsize == table.layout.item_bytes,
+              "the output is of another kind than the box");
+      for (size_t axis = 0; axis < sides.size(); axis++) {
+        const std::vector<i64>& side = sides[axis];
+        box.push_back(
+            {side.at(0), out->shape[axis], side.at(1), side.at(2), side.at(3), out->strides[axis]});
+      }
     } else {
       const Bytes rows(fields[1]);
       ranges.assign(rows.items<Range>(), rows.items<Range>() + rows.size() / sizeof(Range));
@@ -79,8 +90,12 @@ void decode_batch(const std::vector<nb::tuple>& listed, nb::handle decode_stock)
   const ReleasedGil released;
   const StockDecoder stock = calling(decode_stock, released);
   for (const Task& task : tasks) {
-    read_ranges(task.table, task.ranges.data(), task.ranges.size(), task.out.data(),
-                task.out.size(), task.zeroed, stock);
+    if (task.box.empty()) {
+      read_ranges(task.table, task.ranges.data(), task.ranges.size(), task.out.data(),
+                  task.out.size(), task.zeroed, stock);
+    } else {
+      read_box(task.table, task.box, task.out.data(), task.zeroed, stock);
+    }
   }
 }
 

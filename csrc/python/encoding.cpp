@@ -1,4 +1,5 @@
 // Bindings for turning values into stored chunks.
+#include <algorithm>
 #include <deque>
 
 #include "../cpu/batch_encoder.h"
@@ -47,7 +48,7 @@ void wrap_chunks(const Framing& framing, nb::handle target, const std::vector<si
 
 void make_encoding(Encoding* self, const ChunkLayout& layout, const std::vector<i64>& chunk_shape,
                    Method method, const std::vector<u32>& rounding, const Framing& framing,
-                   size_t capacity) {
+                   size_t capacity, u32 thinning) {
   u64 size = layout.item_bytes;
   for (const i64 extent : chunk_shape) {
     require(extent > 0 && u64(extent) <= layout.chunk_bytes() / size, "the chunk is too large");
@@ -60,7 +61,13 @@ void make_encoding(Encoding* self, const ChunkLayout& layout, const std::vector<
     bits = checked_rounding(rounding);
     require(layout.item_bytes % bits.item_bytes == 0, "an item is no whole number of floats");
   }
-  new (self) Encoding{layout, chunk_shape, method, bits, framing, capacity};
+  new (self) Encoding{layout,
+                      chunk_shape,
+                      method,
+                      bits,
+                      framing,
+                      capacity,
+                      std::clamp(thinning, 1u, kMostThinning)};
 }
 
 Stack checked_stack(const nb::tuple& fields, const Bytes& values) {
@@ -78,8 +85,7 @@ Stack checked_stack(const nb::tuple& fields, const Bytes& values) {
           "the values are of another kind than the chunks");
   for (size_t axis = 0; axis < rank; axis++) {
     const i64 length = values->shape[axis];
-    require(length > 0 && (axis == stack.axis || length <= encoding.chunk_shape[axis]),
-            "the values are no stack of chunks");
+    require(length > 0, "the values are no stack of chunks");
     stack.axes.push_back({length, values->strides[axis], 0});
   }
   const ChunkLayout& layout = encoding.layout;
@@ -129,6 +135,7 @@ std::vector<size_t> encode_sparse_stack(const nb::tuple& fields, nb::handle spar
   const ChunkLayout& layout = stack.encoding->layout;
   const CopyAxis& down = stack.axes[stack.axis];  // NumPy gives a length of one any stride
   require(SparseBand::takes(layout.item_bytes) &&
+              i64(stack.count()) == stack.count_along(stack.axis) &&
               (down.length == 1 || down.source_stride == layout.item_bytes),
           "the values do not suit a sparse band");
   require(layout.chunk_bytes() <= workspace.size(), "the workspace is too small");
@@ -149,7 +156,9 @@ void bind_encoding(nb::module_& m) {
       .def_prop_ro("headroom", [](const Framing& framing) { return framing.header.size(); })
       .def_prop_ro("room", &Framing::room)
       .def("wrap", &wrap_chunks);
-  nb::class_<Encoding>(m, "Encoding").def("__init__", &make_encoding);
+  nb::class_<Encoding>(m, "Encoding")
+      .def("__init__", &make_encoding, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg("thinning") = 1);
   m.def("encode_batch", &encode_stacks);
   m.def("encode_sparse", &encode_sparse_stack);
   m.def("choose", [](const ChunkLayout& layout, nb::handle source) {

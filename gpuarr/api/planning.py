@@ -28,7 +28,16 @@ from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
 from gpuarr.kinds.variable_length import without_objects
 from gpuarr.layout.dtypes import bits_dtype, check_storable
-from gpuarr.layout.grid import BLOCK_BYTES, CHUNK_BYTES, Box, Grid, Shape, trim_to_blocks
+from gpuarr.layout.grid import (
+    BLOCK_BYTES,
+    BOX_PARTS,
+    CHUNK_BYTES,
+    Box,
+    Grid,
+    Shape,
+    is_volume,
+    trim_to_blocks,
+)
 from gpuarr.layout.selection import everything, from_box
 from gpuarr.pipeline.call import Call
 from gpuarr.pipeline.parts import Write
@@ -161,19 +170,23 @@ class Contents:
                     wanted = chunks
             if name in self.text and isinstance(wanted, tuple | list):
                 wanted = (*wanted, None) if len(shape) > 1 else None
+            # Nobody reads planes across a checkpoint's weights, or across ragged rows.
+            box_step = None if TREE_NAME in self.parts or whole in wholes else 1
             if wanted is None and isinstance(source, LazyArray):
                 wanted = _chunks_to_read_once(source)
+                box_step = box_step and _depth_to_read_once(source)
             own = options.common
             if is_lossy:
                 # An optimizer counts its steps in a float.
                 is_counter = TREE_NAME in self.parts and math.prod(shape) == 1
                 own = options.of(whole, is_counter or whole in exact)
             # Equal dtypes can differ in a record's alignment, so only the very same one counts.
-            if (key := (shape, id(dtype), repr(wanted), own.keep_bits, own.abs_error)) in alike:
+            key = shape, id(dtype), repr(wanted), box_step, own.keep_bits, own.abs_error
+            if key in alike:
                 specs.append(alike[key].copy(name, new_salt()))
             else:
                 encoding = format.encoding(shape, own)
-                alike[key] = plan_array(name, shape, dtype, encoding, own, wanted, least)
+                alike[key] = plan_array(name, shape, dtype, encoding, own, wanted, least, box_step)
                 specs.append(alike[key])
             planned.setdefault(whole, specs[-1].compression)  # its values are its first part
         options.check_applied(planned, self.labels)
@@ -244,7 +257,19 @@ def _chunks_to_read_once(source: LazyArray) -> Shape | None:
     band = grid.chunks[lead] * math.prod(grid.shape[lead + 1 :]) * grid.item_bytes
     if not grid.chunk_bytes <= BAND_BYTES < band:
         return None
-    return trim_to_blocks(grid.shape, grid.whole_chunks(CHUNK_BYTES), grid.item_bytes)
+    if is_volume(grid.shape, grid.item_bytes):
+        sides = zip(grid.shape, grid.chunks, strict=True)
+        grid = replace(grid, shape=tuple(n * max(1, size // BOX_PARTS // n) for size, n in sides))
+    return trim_to_blocks(source.shape, grid.whole_chunks(CHUNK_BYTES), grid.item_bytes)
+
+
+def _depth_to_read_once(source: LazyArray) -> int:
+    """A layer of boxes should hold whole layers of the source's chunks, where those fit."""
+    if source.read_unit is None or len(source.shape) < 3:
+        return 1
+    depth = min(source.read_unit[-3], source.shape[-3])
+    fits = 0 < depth * math.prod(source.shape[-2:]) * source.dtype.itemsize <= BAND_BYTES
+    return depth if fits else 1
 
 
 def _is_ragged(value: list[Any] | tuple[Any, ...]) -> bool:

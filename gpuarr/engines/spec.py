@@ -175,8 +175,12 @@ def plan_array(
     compression: Compression,
     chunks: Any,
     least_bytes: int | None = None,
+    box_step: int | None = None,
 ) -> ArraySpec:
-    """A small array gets a chunk to suit it, but of `least_bytes` or more, if that is given."""
+    """A small array gets a chunk to suit it, but of `least_bytes` or more, if that is given.
+
+    With a `box_step`, a volume gets boxes whose depth is a multiple of that, and not whole rows.
+    """
     if len(shape) > grids.MAX_RANK:
         raise UnsupportedError(
             f"{name!r} has {len(shape)} axes, but Blosc2 holds at most {grids.MAX_RANK}: reshape it"
@@ -190,6 +194,10 @@ def plan_array(
         chunks = blocks = (1,)
     elif chunks is not None:
         chunks = grids.check_chunks(chunks, shape, dtype.itemsize)
+        blocks = grids.plan_blocks(shape, chunks, dtype.itemsize)
+    elif box_step is not None and grids.is_volume(shape, dtype.itemsize):
+        limit = _chunk_limit(encoding, compression)
+        chunks = grids.plan_boxes(shape, dtype.itemsize, limit, box_step)
         blocks = grids.plan_blocks(shape, chunks, dtype.itemsize)
     else:
         limit = _chunk_limit(encoding, compression)

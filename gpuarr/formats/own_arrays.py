@@ -4,7 +4,7 @@ import collections
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -22,7 +22,14 @@ from gpuarr.formats.chunk_parts import chunks_touched, touched_by, touched_by_ra
 from gpuarr.formats.manifest import damaged_metadata, needs_upgrade
 from gpuarr.layout.dtypes import bits_dtype
 from gpuarr.layout.grid import CHUNK_BYTES, Box, Shape
-from gpuarr.layout.selection import Pieces, Selection, byte_ranges, selection_shape, widen
+from gpuarr.layout.selection import (
+    Pieces,
+    Selection,
+    byte_ranges,
+    is_unbroken,
+    selection_shape,
+    widen,
+)
 from gpuarr.storage.read_ahead import FileRange
 from gpuarr.storage.source import ByteSource
 
@@ -166,7 +173,13 @@ class Blosc2Array(CheckedArray):
 
     def task(self, selection: Selection, out: np.ndarray, zeroed: bool) -> Task | None:
         grid, rows = self.grid, selection[0]
-        if self._reader is None or not out.flags.c_contiguous:
+        if self._reader is None:
+            return None
+        if not grid.linear and all(map(is_unbroken, selection)):
+            firsts = (int(positions[0]) for positions in selection)
+            box = zip(firsts, grid.chunks, self.spec.blocks, grid.index_strides, strict=True)
+            return self._reader, list(box), out, zeroed
+        if not out.flags.c_contiguous:
             return None
         in_rows = grid.chunks[1:] == grid.shape[1:] == out.shape[1:]
         if in_rows and type(rows) is range and rows.step == 1:
@@ -176,6 +189,13 @@ class Blosc2Array(CheckedArray):
         return self._reader, byte_ranges(grid, selection), out, zeroed
 
     def read_as_saved(self, selection: Selection, out: np.ndarray, zeroed: bool) -> None:
+        task = None if self.grid.linear else self.task(selection, out, zeroed)
+        if task is not None:
+            # The slower way below can find a chunk that a Writer has moved.
+            with self.naming_damage(), suppress(_native.Damage):
+                _native.decode_batch([task], stock.decompress_into)
+                return
+            zeroed = False
         widened = widen(self.grid, selection)
         # Widening across chunks could take in one that is not wanted, and may be damaged.
         by_chunk = widened or not self.grid.linear

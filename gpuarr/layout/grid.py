@@ -19,6 +19,12 @@ LINE_BYTES = 64  # of a cache, on the host and on a GPU
 MAX_CHUNK_BYTES = 1 << 30
 MAX_ARRAY_BYTES = 1 << 50  # counting an empty axis as one
 _LEAST_BLOCK_BYTES = 8 << 10  # of one that is cut small to avoid padding
+# A volume is at least this large, and this long on each of its last three axes.
+VOLUME_BYTES, LONG_AXIS = 32 << 20, 64
+BOX_PARTS = 6  # along an axis, so that even the middle one holds under a quarter of a ball
+LAYER_BYTES = 30 << 20  # of boxes side by side, which appending and converting hold in memory
+LEAST_RUN_BYTES, _LONG_RUN_BYTES = 32, 512  # of a box along the last axis
+_SMALL_PICTURE_BYTES = 256 << 10
 _MOST_TRIES = 10_000  # an empty array's other axes can be of any length
 
 
@@ -55,7 +61,7 @@ def line_extents(shape: Shape, strides: Shape) -> Shape:
 
 
 class Stack(NamedTuple):
-    """Chunks that are neighbours along one axis."""
+    """Chunks that are neighbours along one axis, or several whole rows of such chunks."""
 
     axis: int
     indices: range
@@ -94,6 +100,11 @@ class Grid:
     @cached_property
     def index_strides(self) -> Shape:
         return c_strides(self.counts)
+
+    @property
+    def layer_count(self) -> int:
+        """The chunks in a layer, the fewest that form one unbroken range of the array."""
+        return self.index_strides[self.lead_axis]
 
     @cached_property
     def byte_strides(self) -> Shape:
@@ -141,13 +152,14 @@ class Grid:
         """Every chunk, in stacks of up to `height`."""
         spans, offsets, step = [], [], self.index_strides[axis]
         for on, (size, extent) in enumerate(zip(self.shape, self.chunks, strict=True)):
-            chunks = height if on == axis else 1
+            stride, chunks = self.index_strides[on], height if on == axis else 1
+            if self.lead_axis <= on < axis and step == 1:
+                chunks = max(1, height // stride)
             edges = [*range(0, size, chunks * extent), size]
             spans.append(map(slice, edges, edges[1:]))
-            stride = self.index_strides[on]
             offsets.append(range(0, self.counts[on] * stride, chunks * stride))
         for box, parts in zip(itertools.product(*spans), itertools.product(*offsets), strict=True):
-            first, count = sum(parts), min(height, self.counts[axis] - parts[axis] // step)
+            first, count = sum(parts), math.prod(map(divide_up, box_shape(box), self.chunks))
             yield Stack(axis, range(first, first + count * step, step), box)
 
     def lies_in_place(self, strides: Shape) -> bool:
@@ -175,6 +187,36 @@ def slabs(shape: Shape, item_bytes: int, limit: int) -> Iterator[Box]:
     cells = Grid(shape, (1,) * len(shape), item_bytes)
     grid = Grid(shape, cells.whole_chunks(limit), item_bytes)
     return map(grid.box, range(grid.count))
+
+
+class Patch(NamedTuple):
+    """The same part of each of several chunks, as a view whose first axes count the chunks."""
+
+    shape: Shape
+    in_array: tuple[int, Shape]  # the view's offset and strides
+    in_chunks: tuple[int, Shape]
+
+
+def patches(grid: Grid, box: Box, strides: Shape, pitch: int) -> Iterator[Patch]:
+    """A few views that map a box with these strides to its chunks, laid out `pitch` bytes apart.
+
+    Along each axis, a box has the end of a chunk, whole chunks, and the start of another.
+    """
+    sides, counts = [], []
+    for side, extent in zip(box, grid.chunks, strict=True):
+        length, skipped = side.stop - side.start, side.start % extent
+        head = min(-skipped % extent, length)
+        whole, tail = divmod(length - head, extent)
+        parts = (0, 1, head), (head, whole, extent), (length - tail, 1, tail)
+        sides.append([(at, *divmod(skipped + at, extent), n, m) for at, n, m in parts if n and m])
+        counts.append(divide_up(skipped + length, extent))
+    steps = (*map(operator.mul, grid.chunks, strides), *strides)
+    pitches = (*c_strides(tuple(counts), pitch), *grid.byte_strides)
+    for chosen in itertools.product(*sides):
+        corner, chunk, within, repeats, extents = zip(*chosen, strict=True)
+        in_array = sum(map(operator.mul, corner, strides)), steps
+        in_chunks = sum(map(operator.mul, chunk + within, pitches)), pitches
+        yield Patch(repeats + extents, in_array, in_chunks)
 
 
 def _even_part(extent: int, longest: int) -> int:
@@ -234,6 +276,37 @@ def plan_chunks(shape: Shape, item_bytes: int, limit: int) -> tuple[Shape, Shape
     if axis == 0 or chunks[axis] < extents[axis]:
         chunks[axis] = max(1, chunks[axis] // blocks[axis]) * blocks[axis]
     return tuple(chunks), blocks
+
+
+def is_volume(shape: Shape, item_bytes: int) -> bool:
+    """Whether its last three axes are so long that planes along any of them will be wanted."""
+    if len(shape) < 3 or math.prod(shape) * item_bytes < VOLUME_BYTES:
+        return False
+    depth, height, width = shape[-3:]
+    if min(depth, height, width) < LONG_AXIS or width * item_bytes < BOX_PARTS * LEAST_RUN_BYTES:
+        return False
+    # A stack of small volumes or of small pictures is read a sample at a time.
+    plane_bytes = height * width * item_bytes
+    are_pictures = depth > 4 * max(height, width) and plane_bytes <= _SMALL_PICTURE_BYTES
+    return depth * plane_bytes >= VOLUME_BYTES // 2 and not are_pictures
+
+
+def plan_boxes(shape: Shape, item_bytes: int, limit: int, step: int = 1) -> Shape:
+    """A volume's chunks. They keep to `limit` bytes, unless a depth of `step` takes more."""
+    depth, height, width = shape[-3:]
+    columns = divide_up(width, BOX_PARTS)
+    if columns * item_bytes > _LONG_RUN_BYTES:  # or else longer runs matter more than padding
+        columns = _even_part(width, columns)
+    run, across = columns * item_bytes, divide_up(width, columns)
+    longest = min(divide_up(height, BOX_PARTS), min(limit, LAYER_BYTES // across) // run)
+    rows = _even_part(height, max(1, longest))
+    blocks_in_face = divide_up(rows, max(1, BLOCK_BYTES // run))
+    rows = round_up(rows, blocks_in_face)  # so that no block is padded
+    face, layer = rows * run, round_up(height, rows) * across * run
+    # Other programs read whole chunks, so those too stay under a quarter of the depth.
+    planes = max(1, min(depth // 5, limit // face, LAYER_BYTES // layer))
+    planes -= planes % min(planes, max(1, BLOCK_BYTES // face))
+    return (*(1,) * (len(shape) - 3), max(step, planes - planes % step), rows, columns)
 
 
 def shorten(chunks: Shape, blocks: Shape, rows: int) -> tuple[Shape, Shape]:

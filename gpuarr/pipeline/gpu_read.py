@@ -19,7 +19,16 @@ from gpuarr.engines.cuda.batches import ALIGNMENT, RESULT, Kind, most_bytes, new
 from gpuarr.engines.spec import ArraySpec, shared
 from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.own_arrays import Blosc2Array
-from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, Shape, c_strides, round_up
+from gpuarr.layout.grid import (
+    CHUNK_BYTES,
+    Box,
+    Grid,
+    Shape,
+    c_strides,
+    divide_up,
+    patches,
+    round_up,
+)
 from gpuarr.layout.selection import Pieces, Selection, as_array, is_unbroken
 from gpuarr.pipeline import engine_choice, sampling
 from gpuarr.pipeline.call import Call
@@ -36,7 +45,7 @@ _TABLE_BYTES = 256  # for each chunk: its job, its status, and aligning each are
 
 
 class _Stack(NamedTuple):
-    """Part of a read, in chunks that are neighbours along their lead axis and those before it."""
+    """Part of a read, in a box of chunks."""
 
     read: Read  # not of a shard, so that what is left to the CPU keeps no file open
     array: Blosc2Array
@@ -44,7 +53,8 @@ class _Stack(NamedTuple):
     indices: np.ndarray
     offsets: np.ndarray  # of each chunk once decoded, from the first
     sizes: np.ndarray  # how much of each is decoded
-    view: DeviceArray | None  # the selection among the decoded chunks; None if they are the target
+    # From among the decoded chunks to the target. There are none if those are the target.
+    moves: list[tuple[DeviceArray, DeviceArray]]
 
 
 class GpuReader(Engine[Read]):
@@ -116,9 +126,9 @@ class GpuReader(Engine[Read]):
             cost = max(each, room // _BATCH_CHUNKS)
             if _is_one_chunk_in_place(array, read.target):  # of which there may be thousands
                 size = np.array([array.raw_bytes])
-                yield _Stack(read, array, selection, _ZERO, _ZERO, size, None), cost
+                yield _Stack(read, array, selection, _ZERO, _ZERO, size, []), cost
                 continue
-            unit = _stack_shape(array.grid, read.target.strides, room // cost)
+            unit = _stack_shape(array.grid, selection, read.target.strides, room // cost)
             for part, box in Pieces(selection, unit).cut(1):
                 stack, places = _stack(_part(read, box), array, part)
                 yield stack, cost * places
@@ -128,10 +138,10 @@ class GpuReader(Engine[Read]):
         statuses, bases, moves = jobs + table.nbytes, [], []
         free = round_up(statuses + len(table) * RESULT.itemsize, ALIGNMENT)
         targets = [cast(DeviceArray, stack.read.target) for stack in batch]
-        for target, (*_, offsets, sizes, view) in zip(targets, batch, strict=True):
-            bases.append(target.pointer if view is None else free)
-            if view is not None:
-                moves.append((replace(view, pointer=free + view.pointer), target))
+        for target, (*_, offsets, sizes, own) in zip(targets, batch, strict=True):
+            bases.append(free if own else target.pointer)
+            if own:
+                moves += [(replace(view, pointer=free + view.pointer), to) for view, to in own]
                 free += round_up(int(offsets[-1] + sizes[-1]), ALIGNMENT)
         counts = [len(stack.indices) for stack in batch]
         table["data"] = np.repeat(bases, counts) + np.concatenate([s.offsets for s in batch])
@@ -199,10 +209,11 @@ def _part(read: Read, box: Box) -> Read:
     return Read(read.array, selection, read.target[box], read.counted)
 
 
-def _stack_shape(grid: Grid, strides: Shape, most_chunks: int) -> Shape:
+def _stack_shape(grid: Grid, selection: Selection, strides: Shape, most_chunks: int) -> Shape:
     """It grows along the target's fastest axes first, so that it fills whole cache lines."""
     extents = list(grid.chunks)
-    for axis in sorted(range(grid.lead_axis + 1), key=lambda axis: abs(strides[axis])):
+    rank = len(extents) if all(map(is_unbroken, selection)) else grid.lead_axis + 1
+    for axis in sorted(range(rank), key=lambda axis: abs(strides[axis])):
         extents[axis] *= (count := min(most_chunks, grid.counts[axis]))
         most_chunks //= count
     return tuple(extents)
@@ -212,6 +223,8 @@ def _stack(read: Read, array: Blosc2Array, selection: Selection) -> tuple[_Stack
     """With the chunks that it takes room for, which include those that a long step skips."""
     target, grid, lead = read.target, array.grid, array.grid.lead_axis
     assert isinstance(target, DeviceArray)
+    if not grid.linear and Pieces(selection[lead + 1 :], grid.chunks[lead + 1 :]).chunk_count > 1:
+        return _box_stack(read, array, selection)
     inner, extent, along = selection[lead:], grid.chunks[lead], selection[lead]
     firsts = (0,) * lead + tuple(int(positions[0]) for positions in inner)
     steps = [int(positions[1] - positions[0]) if len(positions) > 1 else 1 for positions in inner]
@@ -226,15 +239,34 @@ def _stack(read: Read, array: Blosc2Array, selection: Selection) -> tuple[_Stack
     pitches, within = c_strides(counts, grid.chunk_bytes), grid.byte_strides[lead:]
     strides = (*pitches[:lead], *(step * size for step, size in zip(steps, within, strict=True)))
     offset = int(np.dot(np.mod(firsts, grid.chunks), grid.byte_strides))
-    view: DeviceArray | None = replace(target, pointer=offset, strides=strides)
+    moves = [(replace(target, pointer=offset, strides=strides), target)]
     sides = zip(target.shape[lead:], target.strides[lead:], within, steps, strict=True)
     is_whole = not offset and target.shape[lead + 1 :] == grid.chunks[lead + 1 :]
     if is_whole and all(n == 1 or (stride, step) == (size, 1) for n, stride, size, step in sides):
-        view, pitches = None, (*target.strides[:lead], grid.chunk_bytes)
+        moves, pitches = [], (*target.strides[:lead], grid.chunk_bytes)
     indices = _sums([*map(as_array, selection[:lead]), numbers], grid.index_strides[: lead + 1])
     offsets = _sums([*map(np.arange, counts[:lead]), numbers], pitches)
     indices, sizes = indices + grid.index_of(firsts), np.resize(sizes, len(indices))
-    return _Stack(read, array, selection, indices, offsets, sizes, view), math.prod(counts)
+    return _Stack(read, array, selection, indices, offsets, sizes, moves), math.prod(counts)
+
+
+def _box_stack(read: Read, array: Blosc2Array, selection: Selection) -> tuple[_Stack, int]:
+    """The same for an unbroken selection whose chunks also lie side by side."""
+    target, grid, lead = read.target, array.grid, array.grid.lead_axis
+    assert isinstance(target, DeviceArray)
+    box = tuple(slice(int(positions[0]), int(positions[-1]) + 1) for positions in selection)
+    sides = zip(box, grid.chunks, strict=True)
+    numbers = [np.arange(side.start // n, divide_up(side.stop, n)) for side, n in sides]
+    indices, extent = _sums(numbers, grid.index_strides), grid.chunks[lead]
+    starts = indices // grid.index_strides[lead] % grid.counts[lead] * extent
+    sizes = np.minimum(box[lead].stop - starts, extent) * grid.byte_strides[lead]
+    moves = []
+    for patch in patches(grid, box, target.strides, grid.chunk_bytes):
+        shape, (offset, strides), (place, pitches) = patch
+        view = replace(target, pointer=place, shape=shape, strides=pitches)
+        moves.append((view, target.restride(offset, shape, strides)))
+    offsets = np.arange(len(indices)) * grid.chunk_bytes
+    return _Stack(read, array, selection, indices, offsets, sizes, moves), len(indices)
 
 
 def _sums(positions: Iterable[np.ndarray], strides: Shape) -> np.ndarray:

@@ -20,7 +20,7 @@ from gpuarr.engines.cuda.batches import ALIGNMENT, JOB, RESULT, most_bytes, new_
 from gpuarr.errors import DeviceError
 from gpuarr.formats.writing import ChunkSink
 from gpuarr.layout.dtypes import bits_dtype
-from gpuarr.layout.grid import Shape, Stack, round_up, with_extent
+from gpuarr.layout.grid import Shape, Stack, divide_up, patches, round_up
 from gpuarr.pipeline import engine_choice
 from gpuarr.pipeline.call import Call
 from gpuarr.pipeline.engine import Engine
@@ -152,7 +152,7 @@ def _launch(parts: list[_Part], place: Area, call: Call) -> tuple[int, Download]
     for coding, stack, values in parts:
         staged = range(free, free + len(stack.indices) * coding.staged_bytes)
         if staged:
-            _stage(coding, stack.axis, values, staged, lane, call)
+            _stage(coding, values, staged, lane, call)
         places.append(staged.start)
         free = staged.stop
     table = _table(parts, places)
@@ -166,7 +166,7 @@ def _table(parts: list[_Part], places: list[int]) -> np.ndarray:
     """The batch's jobs. Within a stack, each column is a first value and a step."""
     counts = [len(stack.indices) for _, stack, _ in parts]
     table = new_jobs([coding.kind for coding, _, _ in parts], counts)
-    firsts, steps = [], []
+    firsts, steps, layers = [], [], []
     for (coding, stack, values), address in zip(parts, places, strict=True):
         grid, lead, pitch = coding.grid, coding.grid.lead_axis, coding.staged_bytes
         if not pitch:
@@ -175,10 +175,12 @@ def _table(parts: list[_Part], places: list[int]) -> np.ndarray:
         left, framing = values.shape[lead] * grid.byte_strides[lead], coding.framing
         salt = coding.write.spec.salt
         firsts.append((address, stack.indices.start, left, salt, framing.headroom, framing.room))
-        steps.append((pitch, stack.indices.step, -grid.chunk_bytes if stack.axis == lead else 0))
+        steps.append((pitch, stack.indices.step, -grid.chunk_bytes))
+        layers.append(len(stack.indices) // divide_up(values.shape[lead], grid.chunks[lead]))
     numbers = np.arange(len(table)) - np.repeat(np.cumsum(counts) - counts, counts)
     columns = np.repeat(firsts, counts, axis=0).T
-    columns[:3] += numbers * np.repeat(steps, counts, axis=0).T
+    depths = numbers // np.repeat(layers, counts)  # only the last along the lead axis is short
+    columns[:3] += (numbers, numbers, depths) * np.repeat(steps, counts, axis=0).T
     columns[2] = np.minimum(columns[2], table["kind"]["most_bytes"])
     names = "data", "index", "size", "salt", "headroom", "framing_bytes"
     for name, column in zip(names, columns, strict=True):
@@ -186,16 +188,14 @@ def _table(parts: list[_Part], places: list[int]) -> np.ndarray:
     return table
 
 
-def _stage(
-    coding: _Coding, axis: int, values: Memory, place: range, lane: Lane, call: Call
-) -> None:
+def _stage(coding: _Coding, values: Memory, place: range, lane: Lane, call: Call) -> None:
     """Copy a stack's chunks to `place`, each in C order with zeros for padding, and round them."""
     grid = coding.grid
     padded = any(size % extent for size, extent in zip(values.shape, grid.chunks, strict=True))
     if isinstance(values, DeviceArray):
         if padded:
             lane.clear(place.start, len(place))
-        for offset, strides, chunks in _by_chunk(values, axis, coding):
+        for offset, strides, chunks in _by_chunk(values, coding):
             lane.reorder(chunks, replace(chunks, pointer=place.start + offset, strides=strides))
     else:
         if isinstance(values, HostArray):
@@ -207,7 +207,7 @@ def _stage(
         buffer = lane.pin(len(place))
         if padded:
             buffer[:] = 0
-        for offset, strides, part in _by_chunk(host, axis, coding):
+        for offset, strides, part in _by_chunk(host, coding):
             copy_to_host(part, np.ndarray(part.shape, bits.dtype, buffer, offset, strides), call)
         lane.upload(place.start, buffer)
         lane.unpin_after_uploads(buffer)
@@ -216,16 +216,12 @@ def _stage(
             encoder.round_floats(place.start, len(place), rounding, lane.stream)
 
 
-def _by_chunk(values: Located, axis: int, coding: _Coding) -> Iterator[tuple[int, Shape, Located]]:
-    """The full chunks, then a short one, with a first axis of chunks and their staged place."""
-    extent, pitch = coding.grid.chunks[axis], coding.staged_bytes
-    step, (full, rest) = extent * values.strides[axis], divmod(values.shape[axis], extent)
-    length: int
-    for first, count, length in ((0, full, extent), (full, 1, rest)):
-        if count and length:
-            shape = count, *with_extent(values.shape, axis, length)
-            chunks = values.restride(first * step, shape, (step, *values.strides))
-            yield first * pitch, (pitch, *coding.grid.byte_strides), chunks
+def _by_chunk(values: Located, coding: _Coding) -> Iterator[tuple[int, Shape, Located]]:
+    """Views of the full chunks and of the short ones, each with its staged place."""
+    box = tuple(slice(0, size) for size in values.shape)
+    for patch in patches(coding.grid, box, values.strides, coding.staged_bytes):
+        offset, strides = patch.in_array
+        yield *patch.in_chunks, values.restride(offset, patch.shape, strides)
 
 
 class _Chunks(NamedTuple):

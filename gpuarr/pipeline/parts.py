@@ -36,6 +36,8 @@ class Write(NamedTuple):
             return
         whole = self.spec.grid
         same_numbering = grid.index_strides == whole.index_strides
+        if not same_numbering:  # then its rows of chunks do not follow each other
+            height = min(height, grid.counts[axis])
         for stack in grid.stacks(axis, height):
             if shift or not same_numbering:
                 first = shift + whole.index_of(grid.origin(stack.indices.start))

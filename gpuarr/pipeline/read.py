@@ -14,7 +14,7 @@ from gpuarr.devices.transfer import STAGING_BYTES
 from gpuarr.engines.cpu import stock
 from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.own_arrays import Blosc2Array
-from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, Shape, with_extent
+from gpuarr.layout.grid import CHUNK_BYTES, LAYER_BYTES, Box, Grid, Shape, with_extent
 from gpuarr.layout.selection import Pieces, Positions, Selection, is_unbroken
 from gpuarr.pipeline import engine_choice
 from gpuarr.pipeline.call import MOST_PIECES_IN_JOB, Call
@@ -64,11 +64,10 @@ def _parts(read: Read, limit: int) -> Iterator[tuple[Read, int]]:
             yield Read(array, selection, target, read.counted), cost
             continue
         most = max(1, min(limit // cost, MOST_PIECES_IN_JOB))
-        pieces = (
-            _tiles(array, selection, target.read_unit, limit)
-            if isinstance(array, Blosc2Array)
-            else None
-        )
+        pieces = None
+        if isinstance(array, Blosc2Array):
+            arguments = array, selection, target.read_unit, limit
+            pieces = _sheets(*arguments) or _tiles(*arguments)
         for part, box in pieces or array.cut(selection, most):
             piece = target[box]
             chunks = math.prod(map(_chunks_touched, part, array.grid.chunks))
@@ -97,6 +96,25 @@ def _tiles(
     height = max(1, min(height, STAGING_BYTES // blocks.chunk_bytes))
     unit = with_extent(blocks.chunks, axis, blocks.chunks[axis] * height)
     return Pieces(selection, unit).cut(max(1, limit // (blocks.chunk_bytes * height)))
+
+
+def _sheets(
+    array: Blosc2Array, selection: Selection, read_unit: Shape, limit: int
+) -> Iterator[tuple[Selection, Box]] | None:
+    """A layer of box chunks, a few blocks deep at a time.
+
+    Cut side by side instead, several threads would each fault in and clear the same huge pages.
+    """
+    grid, blocks = array.grid, array.spec.blocks
+    lead, layer_bytes = grid.lead_axis, grid.layer_count * grid.chunk_bytes
+    if grid.linear or array.is_remote or layer_bytes > LAYER_BYTES:
+        return None
+    sheet = (*blocks[: lead + 1], *grid.shape[lead + 1 :])
+    if read_unit[lead] > sheet[lead] or math.prod(read_unit[:lead]) > 1:  # as in Fortran order
+        return None
+    size = math.prod(map(min, map(len, selection), sheet)) * grid.item_bytes
+    cost = max(size, math.prod(sheet) * grid.item_bytes // _THINNEST_SHARE)
+    return Pieces(selection, sheet).cut(max(1, round(limit / cost)))
 
 
 class _Decode(Job):
@@ -149,7 +167,7 @@ class _Decode(Job):
             else:
                 assert self._pinned is not None
                 out, zeroed = self._pinned.views[number], False
-            if isinstance(array, Blosc2Array) and not out.flags.c_contiguous:
+            if isinstance(array, Blosc2Array) and array.grid.linear and not out.flags.c_contiguous:
                 strided.append((self._call.buffers.empty(out.shape, out.dtype), out))
                 out, zeroed = strided[-1][0], False
             pieces.append((array, selection, out, zeroed))

@@ -61,7 +61,7 @@ def plan(write: Write, call: Call) -> Bands | None:
     stacks = divide_up(count, most)
     if grid.count == count:  # an equal share for each thread
         stacks = divide_up(stacks, call.workers) * call.workers
-    height = max(least, divide_up(count, stacks))
+    height = min(count, max(least, divide_up(count, stacks)))
     return Bands(axis, height, min(_BAND_BYTES, _LEAST_BAND_BYTES + int(4 * listed_bytes * height)))
 
 

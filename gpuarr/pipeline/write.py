@@ -11,7 +11,7 @@ from gpuarr.devices.memory import LazyArray, Memory, nbytes_of
 from gpuarr.devices.transfer import STAGING_BYTES
 from gpuarr.engines.cpu import encoder
 from gpuarr.formats.writing import ChunkSink
-from gpuarr.layout.grid import Stack
+from gpuarr.layout.grid import Grid, Shape, Stack, divide_up
 from gpuarr.pipeline import engine_choice, sparse_bands
 from gpuarr.pipeline.call import MOST_PIECES_IN_JOB, Call
 from gpuarr.pipeline.engine import Dispatch, Engine
@@ -80,6 +80,8 @@ def _parts(writes: list[Write], limit: int, sink: ChunkSink) -> Iterator[tuple[_
         grid, source, spec = write.grid, write.source, write.spec
         axis, needed = grid.stacking(source.read_unit if grid.count > 1 else None)
         room = BAND_BYTES if source.device is None else STAGING_BYTES
+        if isinstance(source, LazyArray):
+            needed = _whole_layers(grid, axis, source.read_unit) or needed
         height = min(limit // grid.chunk_bytes, MOST_PIECES_IN_JOB)
         height = max(1, height - height % needed, min(needed, room // grid.chunk_bytes))
         is_band = min(needed, height) > 1 and isinstance(source, HostArray)
@@ -93,6 +95,16 @@ def _parts(writes: list[Write], limit: int, sink: ChunkSink) -> Iterator[tuple[_
             count = len(stack.indices)
             part = _Part(write, stack, values, is_band, framing, count * capacity, scratch, working)
             yield part, count * grid.chunk_bytes
+
+
+def _whole_layers(grid: Grid, axis: int, read_unit: Shape | None) -> int | None:
+    """How many boxes to take together, so that a source on disk is read once and in order."""
+    lead = grid.lead_axis
+    is_across = axis > lead and grid.index_strides[axis] == 1
+    if not is_across or grid.layer_count * grid.chunk_bytes > BAND_BYTES:
+        return None
+    depth = min(read_unit[lead], grid.shape[lead]) if read_unit else 1
+    return divide_up(depth, grid.chunks[lead]) * grid.layer_count
 
 
 class _Encode(Job):

@@ -45,7 +45,8 @@ def find_nonzeros(array: StoredArray, box: Box, call: Call) -> Lines:
     indptr = np.zeros(shape[0] + 1, np.int64)
     outputs = bits.itemsize, values, columns, indptr[1:], stock.decompress_into
     found = None
-    if task := array.task(selection, np.ndarray(shape, bits, values), True):
+    task = array.task(selection, np.ndarray(shape, bits, values), True)
+    if task and array.grid.linear:
         with contextlib.suppress(_native.Damage, _native.NewerSubset):  # `read` says what
             found = _native.find_nonzeros(task, *outputs)
     if found is None:

@@ -8,7 +8,7 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.engines.cpu import deflate, stock
 from gpuarr.engines.spec import ArraySpec, shared
-from gpuarr.layout.grid import Stack
+from gpuarr.layout.grid import CHUNK_BYTES, Stack, divide_up
 
 _GENERAL_LEVEL = 1
 # Stock zstd is slower both ways and has no GPU decoder, so it must save this much.
@@ -75,7 +75,16 @@ def _encoding(spec: ArraySpec, framing: _native.Framing) -> _native.Encoding:
     method = methods.get(spec.compression.codec) if spec.encoding == "blosc2" else None
     method = _native.Method.outside if method is None else method
     rounding = spec.rounding or ()
-    return _native.Encoding(spec.layout, spec.chunks, method, rounding, framing, capacity(spec))
+    return _native.Encoding(
+        spec.layout, spec.chunks, method, rounding, framing, capacity(spec), _thinning(spec)
+    )
+
+
+def _thinning(spec: ArraySpec) -> int:
+    """A volume has many small chunks. Sampled as much as large ones, they would slow its save."""
+    if len(spec.shape) < 3 or spec.grid.linear:
+        return 1
+    return divide_up(CHUNK_BYTES, spec.grid.chunk_bytes)
 
 
 def _encode_outside(
