@@ -31,6 +31,7 @@ from bench.suites import (
     small,
     threads,
     training,
+    volumes,
 )
 
 SUITES: dict[str, Callable[[Options, Report], None]] = {
@@ -48,6 +49,7 @@ SUITES: dict[str, Callable[[Options, Report], None]] = {
     "growth": growth.run,
     "others": others.run,
     "orders": orders.run,
+    "volumes": volumes.run,
     "keep-bits": keep_bits.run,
     "append": append.run,
     "full": full.run,
