@@ -128,6 +128,7 @@ def test_names_that_netcdf_cannot_take_as_they_are():
         "empty": (U[:0], ("none", "x"), ("none", "x")),
         "one": (np.array(2.5), (), ()),
         "g/inner": (U, ("y", "x"), ("y", "x")),
+        "i/x": (U[:, 0], None, ("x_dim_0",)),
         "h/other": (U.T, ("y", "x"), ("y", "x")),
     }
     dims = {name: case[1] for name, case in cases.items() if case[1]}
@@ -192,6 +193,9 @@ def test_any_edits_leave_what_a_fresh_save_would(seed):
             listed = set(file)
         assert set(gpuarr.open(PATH)) == listed
         seen, labels, found = netcdf_dims(PATH), labels_in(PATH), datasets()
+        with h5py.File(PATH) as file:
+            numbers = [file[name].attrs.get("_Netcdf4Dimid", -1) for name in found]
+        assert set(numbers) - {-1} == set(range(len(numbers) - numbers.count(-1)))
         edited = PATH.read_bytes()
         gpuarr.save(gpuarr.open(PATH), PATH, codec="gzip")
         assert (netcdf_dims(PATH), labels_in(PATH), datasets()) == (seen, labels, found)

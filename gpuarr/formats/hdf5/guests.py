@@ -7,6 +7,7 @@ from h5py import h5a, h5ds
 
 from gpuarr.formats.hdf5.attributes import COMPLAINTS
 from gpuarr.formats.hdf5.scales import NUMBER, USERS, Marks
+from gpuarr.formats.manifest import DTYPE_ATTRIBUTE
 
 Axis = tuple[str, int]  # a dataset's name, and one of its axes
 
@@ -14,7 +15,7 @@ Axis = tuple[str, int]  # a dataset's name, and one of its axes
 class Guests:
     """A guest is a dataset that another program attached to one of gpuarr's scales.
 
-    It refers to the scale by its address and by its number, so a number is never given out twice.
+    It refers to the scale by its address and by its number, so neither may go stale.
     """
 
     def __init__(
@@ -33,11 +34,19 @@ class Guests:
         hdf5.id.links.visit(links.append)
         others = (link for link in links if link.decode(errors="replace") not in own)
         self._numbers: dict[str, int] = {}
+        self._has_their_scales = False
         for link in (*map(str.encode, paths), *others):
             is_hard = hdf5.id.links.get_info(link).type == h5py.h5l.TYPE_HARD
             if is_hard and h5a.exists(hdf5.id, NUMBER.encode(), obj_name=link):
                 self._numbers[link.decode(errors="replace")] = int(hdf5[link].attrs[NUMBER])
+                self._has_their_scales |= DTYPE_ATTRIBUTE not in hdf5[link].attrs
         self._next_number = 1 + max(self._numbers.values(), default=-1)
+
+    def renumber(self, scales: Iterable[str]) -> Mapping[str, int]:
+        """Without gaps, as some readers expect, unless another program relies on the numbers."""
+        if not (self._has_their_scales or any(self.axes.values())):
+            self._numbers, self._next_number = {}, 0
+        return self.numbers(scales)
 
     def numbers(self, scales: Iterable[str]) -> Mapping[str, int]:
         for path in scales:

@@ -44,6 +44,9 @@ def plan_scales(
     """
     named = {name: each for name, each in labels.items() if each.dims and name in shapes}
     groups = {_group(name) for name in named}
+    # h5netcdf takes an array without scales for the coordinate of any dimension of its name.
+    all_dims = {dim for each in named.values() for dim in each.dims or ()}
+    groups |= {_group(name) for name in shapes if name.rpartition("/")[2] in all_dims}
     coordinates = axis_coordinates(named, shapes)
     lengths = {name: shape[0] for name, shape in shapes.items() if name in coordinates}
     scales: dict[str, list[tuple[str, int]]] = {name: [] for name in lengths}

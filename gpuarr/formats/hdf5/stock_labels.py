@@ -109,7 +109,7 @@ class StockLabels:
             if axes and path not in scales and (path not in hdf5 or self.is_bare(hdf5, path)):
                 scales[path], bare[path] = [], hdf5[axes[0][0]].shape[axes[0][1]]
         self._update_bare(hdf5, bare)
-        marks = marks_for(scales, bare, guests.numbers(scales))
+        marks = marks_for(scales, bare, guests.renumber(scales))
         guests.follow(hdf5, scales, marks)
         for name in {**self.copied, **labels, **self._marks, **marks}:
             old_marks, new_marks = self._marks.get(name, {}), marks.get(name, {})
