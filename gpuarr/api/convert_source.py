@@ -22,6 +22,7 @@ class ConvertSource:
     arrays: dict[str, AnyArray]  # by their names in the output
     labels: dict[str, Labels]  # for each of them
     attrs: Attrs
+    groups: list[str]  # the input's, with any empty ones. Their attributes are in `attrs`.
     lone: bool
     xarray: Mapping[str, Any]  # as in the manifest
     drop_attrs: bool  # so dims too may be left out, where the output cannot hold them
@@ -36,7 +37,8 @@ class ConvertSource:
         labels = {name: labels_of(file, old) for name, old in old_names.items()}
         if drop_attrs:
             labels = {name: _without_attrs(each) for name, each in labels.items()}
-        attrs = Attrs() if drop_attrs else _attrs_of(file, is_whole)
+        groups = {} if drop_attrs else _groups_of(file, is_whole)
+        attrs = Attrs() if drop_attrs else joined_attrs(file.path, file.attrs, groups)
         lost = [*attrs.omissions, *(o for each in labels.values() for o in each.attrs.omissions)]
         if lost:
             raise UnsupportedError(f"{summarise(lost)} Or pass --drop-attrs.")
@@ -46,7 +48,8 @@ class ConvertSource:
         for name, old in old_names.items():
             is_variable = is_for_netcdf and bool(labels[name].dims or not found[old].shape)
             arrays[name] = _storable(found[old], is_variable)
-        return cls(file.path, arrays, labels, attrs, file.lone, file.xarray, drop_attrs)
+        names = [*groups, *file.xarray.get("attr_groups", ())]
+        return cls(file.path, arrays, labels, attrs, names, file.lone, file.xarray, drop_attrs)
 
 
 def exact_arrays(file: OpenFile) -> set[str]:
@@ -60,16 +63,15 @@ def exact_arrays(file: OpenFile) -> set[str]:
     return coordinates(labels, shapes, file.attrs) | marking_missing_values(labels)
 
 
-def _attrs_of(file: OpenFile, every_group: bool) -> Attrs:
+def _groups_of(file: OpenFile, every_group: bool) -> dict[str, Attrs]:
     if file.format == "hdf5":  # another program may have written it, or added to it
         from gpuarr.api import hdf5_attrs  # imports h5py
 
-        return hdf5_attrs.all_attrs(file, every_group=every_group)
+        return hdf5_attrs.of_groups(file, every_group)
     if not isinstance(file, ZarrStore):
-        return file.attrs
+        return {}
     groups = file.groups if every_group else groups_of(file.arrays)
-    owners = {name: file.group_attrs(name) for name in groups if name not in file.arrays}
-    return joined_attrs(file.path, file.attrs, owners)
+    return {name: file.group_attrs(name) for name in groups if name not in file.arrays}
 
 
 def _without_attrs(labels: Labels) -> Labels:

@@ -91,6 +91,8 @@ def _plan_chunked(
     check_array_names(source.arrays.keys() - {TREE_NAME})
     format, contents = format_for(f"output.{kind}"), Contents()
     contents.xarray = source.xarray
+    if kind == "h5" and source.groups:
+        contents.xarray = {**source.xarray, "attr_groups": source.groups}
     for name, array in source.arrays.items():
         contents.add_stored(name, array)
     try:

@@ -1,7 +1,6 @@
 """The attributes of an HDF5 file's groups, for a copy of it."""
 
 import contextlib
-from collections.abc import Callable
 from functools import partial
 
 import h5py
@@ -18,23 +17,24 @@ from gpuarr.kinds.opening import OpenFile
 
 def all_attrs(file: OpenFile, *, every_group: bool) -> Attrs:
     """The file's, with those of its groups under names such as "g/units"."""
+    return joined_attrs(file.path, file.attrs, of_groups(file, every_group))
+
+
+def of_groups(file: OpenFile, every_group: bool) -> dict[str, Attrs]:
+    """Those that are not yet among the file's. Without `every_group`, only around its arrays."""
     assert file.source is not None
     if file.uuid is not None and footer_table.read_table(file.source):
-        return file.attrs.copy()  # it has its index, so no other program has changed it
+        return {}  # it has its index, so no other program has changed it
+    # A group that is a sparse matrix has its attributes as an array does.
+    known = {"", *file.arrays, *file.xarray.get("attr_groups", ())}
     names = groups_of(file.arrays)
     if file.uuid is None and not every_group:
-        return _with_groups(file, names, file.group_attrs)
+        return {name: file.group_attrs(name) for name in names if name not in known}
     own = set(file.arrays).difference(file.added) if file.uuid is not None else ()
     with contextlib.closing(Hdf5File(file.source, True)) as source:
         listing = Listing(source, skip=own)
         names += listing.groups if every_group else ()
-        return _with_groups(file, names, listing.group_attrs)
-
-
-def _with_groups(file: OpenFile, names: list[str], attrs_of: Callable[[str], Attrs]) -> Attrs:
-    # A group that is a sparse matrix has its attributes as an array does.
-    owners = {name: attrs_of(name) for name in names if name and name not in file.arrays}
-    return joined_attrs(file.path, file.attrs, owners)
+        return {name: listing.group_attrs(name) for name in names if name not in known}
 
 
 def of_h5py_object(owner: h5py.HLObject) -> Attrs:

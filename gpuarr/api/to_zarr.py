@@ -54,7 +54,8 @@ class ZarrPlan:
     def _add_all(self, source: ConvertSource) -> None:
         if not source.drop_attrs:
             _check_xarray_notes(source)
-        groups = {*groups_of(source.arrays), *source.xarray.get("groups", ())} - {""}
+        groups = {*source.groups, *source.xarray.get("groups", ())} - {""}
+        groups.update(groups_of([*source.arrays, *groups]))
         self._groups = split_attrs(source.attrs, groups)
         writing.check_names(source.arrays.keys(), groups)
         for name, array in source.arrays.items():
@@ -108,7 +109,7 @@ class ZarrPlan:
 
 def _is_one_array(source: ConvertSource) -> bool:
     """Whether the store can be an array, and lose no name or attribute by that."""
-    if not source.lone or list(source.arrays) != [LONE_NAME] or source.xarray:
+    if not source.lone or list(source.arrays) != [LONE_NAME] or source.xarray or source.groups:
         return False  # xarray opens only groups
     clashes = source.attrs.keys() & source.labels[LONE_NAME].attrs.keys()
     return not (clashes or isinstance(source.arrays[LONE_NAME], StoredSparse))

@@ -15,6 +15,7 @@ from gpuarr.engines.spec import ArraySpec, Compression, shared
 from gpuarr.errors import CorruptFileError, UnsupportedError
 from gpuarr.formats import limits
 from gpuarr.formats.arrays import Attrs, as_attrs, dtype_to_keep
+from gpuarr.formats.group_attrs import split_attrs
 from gpuarr.formats.labels import Dims, Labels, Scales
 from gpuarr.formats.sharded_spec import ShardedSpec
 from gpuarr.formats.sparse_spec import PARTS, SparseSpec, sparse_parts
@@ -128,6 +129,18 @@ class Manifest:
     @property
     def has_labels(self) -> bool:
         return bool(self.labels or self.xarray)
+
+    @property
+    def attr_groups(self) -> list[str]:
+        """The HDF5 groups that show their own attributes, which are "g/units" in `attrs`."""
+        return list(self.xarray.get("attr_groups", ()))
+
+    def with_attr_groups(self, groups: Iterable[str]) -> "Manifest":
+        """Only those of them that have any attribute."""
+        xarray = {key: note for key, note in self.xarray.items() if key != "attr_groups"}
+        owned = split_attrs(as_attrs(self.attrs), groups)
+        kept = sorted(group for group in owned if group and owned[group])
+        return replace(self, xarray={**xarray, "attr_groups": kept} if kept else xarray)
 
     @property
     def has_ranks(self) -> bool:

@@ -23,7 +23,7 @@ from gpuarr.formats.hdf5.library import opened
 from gpuarr.formats.hdf5.manifest_text import ManifestText
 from gpuarr.formats.hdf5.provenance import is_as_created, own_manifest
 from gpuarr.formats.hdf5.snapshot import Snapshot
-from gpuarr.formats.hdf5.stock_copies import file_copies
+from gpuarr.formats.hdf5.stock_copies import group_copies
 from gpuarr.formats.hdf5.stock_labels import StockLabels
 from gpuarr.formats.hdf5.superblock import SIGNATURE, SUPERBLOCK_BYTES, declared_size
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, check_attrs, same_attrs
@@ -131,12 +131,22 @@ class Hdf5Appender:
         self._arrays.update(manifest)
         self._labels.take_in(manifest)
         manifest = replace(manifest, scales=self._labels.update(self._hdf5, manifest.labels))
+        manifest = manifest.with_attr_groups(g for g in self._next.attr_groups if g in self._hdf5)
         self._manifest_text = self._arrays.encode(manifest)
         _write_manifest(self._hdf5, self._manifest_text)
-        old = self.manifest.attrs if self.manifest else {}
-        if not same_attrs(old, manifest.attrs):
-            change_attrs(self._hdf5, file_copies(old), file_copies(manifest.attrs))
+        self._copy_attrs(self.manifest or replace(manifest, attrs={}), manifest)
         self._next = manifest
+
+    def _copy_attrs(self, old: Manifest, new: Manifest) -> None:
+        if same_attrs(old.attrs, new.attrs) and old.attr_groups == new.attr_groups:
+            return
+        new_copies = group_copies(new)
+        for group, copies in reversed(group_copies(old).items()):  # inner groups first
+            if f"/{group}" in self._hdf5:
+                owner = self._hdf5[f"/{group}"]
+                change_attrs(owner, copies, new_copies.get(group, {}))
+                if group not in new_copies and not (len(owner) or len(owner.attrs)):
+                    del self._hdf5[group]
 
     def commit(self, is_edit: bool = False) -> None:
         with self.editing():

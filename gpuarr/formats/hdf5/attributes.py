@@ -13,7 +13,8 @@ from h5py import h5a, h5s, h5t
 from gpuarr.errors import GpuarrError, UnsupportedError
 from gpuarr.formats import limits
 from gpuarr.formats.arrays import Attrs, as_attrs, dtype_to_keep
-from gpuarr.formats.hdf5.stock_copies import Copy, file_copies
+from gpuarr.formats.group_attrs import joined_attrs, split_attrs
+from gpuarr.formats.hdf5.stock_copies import Copy, group_copies
 from gpuarr.formats.hdf5.structures.attributes import Value, encode
 from gpuarr.formats.manifest import MANIFEST_NAME, RESERVED_PREFIX, Manifest, damaged_metadata
 
@@ -78,8 +79,14 @@ def with_edits(
 
 
 def file_attrs(hdf5: h5py.File, path: str, file_bytes: int, manifest: Manifest) -> Attrs:
-    saved = as_attrs(manifest.attrs)
-    return with_edits(hdf5, path, file_bytes, saved, file_copies(saved))
+    owned = split_attrs(as_attrs(manifest.attrs), manifest.attr_groups)
+    copies = group_copies(manifest)
+    found = {
+        group: with_edits(hdf5[group] if group else hdf5, path, file_bytes, saved, copies[group])
+        for group, saved in owned.items()
+        if not group or group in hdf5
+    }
+    return joined_attrs(path, found.pop(""), found)
 
 
 def _is_copy(found: Any, copy: Copy, value: Any) -> bool:

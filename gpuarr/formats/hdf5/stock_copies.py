@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuarr.formats.arrays import Attrs, as_attrs
+from gpuarr.formats.group_attrs import split_attrs
 from gpuarr.formats.hdf5.scales import RESERVED_ATTRS
+from gpuarr.formats.manifest import Manifest
 from gpuarr.formats.sparse_spec import SparseSpec
 
 Copy = bytes | np.ndarray  # bytes are UTF-8 text
@@ -19,6 +21,15 @@ _MOST_PADDED_BYTES = 1 << 20
 
 def file_copies(attrs: dict[str, Any]) -> dict[str, Copy]:
     return {name: _copy(attrs[name], value) for name, value in as_attrs(attrs).typed().items()}
+
+
+def group_copies(manifest: Manifest) -> dict[str, dict[str, Copy]]:
+    """Those of the file's attributes, by the group that shows them. The root's name is empty."""
+    owned = split_attrs(as_attrs(manifest.attrs), manifest.attr_groups)
+    return {
+        group: array_copies(attrs, None) if group else file_copies(attrs)
+        for group, attrs in owned.items()
+    }
 
 
 def array_copies(attrs: Attrs, dtype: np.dtype | None) -> dict[str, Copy]:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from gpuarr import interrupts
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats import frames
+from gpuarr.formats.group_attrs import groups_of
 from gpuarr.formats.hdf5 import footer
 from gpuarr.formats.hdf5.scales import (
     SCALES,
@@ -20,7 +21,7 @@ from gpuarr.formats.hdf5.scales import (
     marks_for,
     plan_scales,
 )
-from gpuarr.formats.hdf5.stock_copies import array_copies, file_copies, sparse_marks
+from gpuarr.formats.hdf5.stock_copies import array_copies, group_copies, sparse_marks
 from gpuarr.formats.hdf5.structures.attributes import Value
 from gpuarr.formats.hdf5.structures.datasets import write_dataset
 from gpuarr.formats.hdf5.structures.groups import write_groups
@@ -60,16 +61,20 @@ class Hdf5Builder:
 
     def finish(self) -> None:
         manifest = self._manifest.with_checksums(self._checksums)
+        if manifest.xarray:
+            manifest = manifest.with_attr_groups(_possible_groups(manifest))
         attributes = _array_attributes(manifest)
         if manifest.labels:
-            taken = {*manifest.names, *_groups(manifest.names)}
+            taken = {*manifest.names, *manifest.attr_groups}
+            taken.update(groups_of(taken))
             scales = plan_scales(
                 dense_shapes(manifest), manifest.labels, lambda path, _: path not in taken
             )
             manifest = replace(manifest, scales=scales)
         datasets = self._write_datasets(manifest, attributes)
-        attributes[""] = {MANIFEST_NAME: manifest.encode(), **file_copies(manifest.attrs)}
-        self._out.finish(write_groups(self._out, datasets, attributes))
+        attributes |= {group: dict(copies) for group, copies in group_copies(manifest).items()}
+        attributes[""] = {MANIFEST_NAME: manifest.encode(), **attributes[""]}
+        self._out.finish(write_groups(self._out, datasets, attributes, manifest.attr_groups))
         footer.write_index(self._storage, manifest, self._places)
 
     def _write_datasets(self, manifest: Manifest, attributes: Attributes) -> dict[str, int]:
@@ -115,5 +120,8 @@ def _array_attributes(manifest: Manifest) -> Attributes:
     return attributes
 
 
-def _groups(names: Iterable[str]) -> Iterator[str]:
-    return (name[:at] for name in names for at, mark in enumerate(name) if mark == "/")
+def _possible_groups(manifest: Manifest) -> list[str]:
+    """Those of a DataTree or of a copied file, unless an array is in the way."""
+    wanted = {*manifest.attr_groups, *manifest.xarray.get("groups", ())}
+    arrays = manifest.shapes.keys()
+    return [group for group in wanted if arrays.isdisjoint(groups_of([f"{group}/"]))]

@@ -1,7 +1,7 @@
 """Groups. A few links lie in the header; more lie in a fractal heap, with a B-tree of names."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpuarr import _native
@@ -14,10 +14,17 @@ _MOST_LINKS_IN_HEADER, _ID_BYTES = 8, 7
 
 
 def write_groups(
-    out: Output, objects: Mapping[str, int], attributes: Mapping[str, Mapping[str, Value]]
+    out: Output,
+    objects: Mapping[str, int],
+    attributes: Mapping[str, Mapping[str, Value]],
+    more_groups: Iterable[str] = (),  # which may hold no object
 ) -> int:
     """Link each address under its path. Returns the address of the root, whose path is ""."""
     root: dict[str, Any] = {}
+    for path in more_groups:
+        group = root
+        for folder in path.split("/"):
+            group = group.setdefault(folder, {})
     for path, address in objects.items():
         *folders, name = path.split("/")
         group = root
