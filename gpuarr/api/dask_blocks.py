@@ -4,15 +4,18 @@ All the arrays are computed together, so whatever they share is computed once.
 """
 
 import bisect
+import contextlib
 import itertools
 import math
-from collections import defaultdict
+import time
+import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from gpuarr import interrupts
 from gpuarr.devices import cuda, intake
 from gpuarr.devices.memory import LazyArray, as_one_row, nbytes_of
 from gpuarr.engines.spec import ArraySpec
@@ -125,56 +128,73 @@ def _checked(block: Any, shape: Shape, dtype: np.dtype) -> Any:
     return block.astype(dtype, copy=False)
 
 
-def _compute_here(arrays: list[Any], take: Take) -> None:
-    """Dask calls back on this thread, and starts no more tasks until that returns."""
-    import dask
-    from dask.callbacks import Callback
-
-    def empty(boxes: Any) -> None:
-        if isinstance(boxes, np.ndarray) and boxes.dtype == object:
-            for box in boxes.flat:
-                if isinstance(box, _Box) and box:
-                    take(*box.pop())
-
-    boxed = [
-        array.map_blocks(
-            partial(_box, number),
-            chunks=tuple((1,) * count for count in array.numblocks),
-            meta=np.empty((0,) * array.ndim, object),
-        )
-        for number, array in enumerate(arrays)
-    ]
-    after_each_task = (None, None, None, lambda key, result, *_: empty(result), None)
-    for boxes in dask.compute(*boxed, callbacks=[*Callback.active, after_each_task]):
-        empty(boxes)  # for a scheduler that makes no such calls
-
-
 class _Box(list[tuple[int, Shape, Any]]):
     """Dask keeps each result until the end, so a block comes in something that can be emptied."""
 
 
-def _box(number: int, block: Any, block_id: Shape = ()) -> np.ndarray:
+def _box(number: int, tickets: str | None, block: Any, block_id: Shape = ()) -> np.ndarray:
+    if tickets is not None:
+        from distributed import Queue
+
+        # The limit frees the worker if the client has died.
+        with contextlib.closing(Queue(tickets)) as queue, contextlib.suppress(TimeoutError):
+            queue.put(0, timeout=60)
     boxes = np.empty((1,) * len(block_id), object)
     boxes[(0,) * len(block_id)] = _Box([(number, block_id, block)])
     return boxes
 
 
+def _boxed(arrays: list[Any], tickets: str | None = None) -> list[Any]:
+    return [
+        array.map_blocks(
+            partial(_box, number, tickets),
+            name=f"gpuarr-save-{uuid.uuid4().hex}",  # or a cache could give back an emptied box
+            chunks=tuple((1,) * count for count in array.numblocks),
+            meta=np.empty((0,) * array.ndim, object),
+        )
+        for number, array in enumerate(arrays)
+    ]
+
+
+def _empty(result: Any, take: Take) -> None:
+    interrupts.check()
+    if isinstance(result, np.ndarray) and result.dtype == object:
+        for box in result.flat:
+            if isinstance(box, _Box) and box:
+                take(*box.pop())
+
+
+def _compute_here(arrays: list[Any], take: Take) -> None:
+    """Dask calls back on this thread, and starts no more tasks until that returns.
+
+    `dask.array.store` would write on Dask's threads, which run on after an error.
+    """
+    import dask
+    from dask.callbacks import Callback
+
+    after_each_task = (None, None, None, lambda key, result, *_: _empty(result, take), None)
+    for boxes in dask.compute(*_boxed(arrays), callbacks=[*Callback.active, after_each_task]):
+        _empty(boxes, take)  # for a scheduler that makes no such calls
+
+
 def _compute_on_cluster(arrays: list[Any], take: Take, client: Any) -> None:
-    """The workers keep each block until it has been fetched."""
-    from distributed import as_completed
+    """Each finished block takes a place in a short queue, so the workers cannot run far ahead."""
+    import distributed
 
-    places = _futures_of_blocks(arrays, client)
-    for future in as_completed(list(places), loop=client.loop):
-        block = future.result()
-        for number, index in places.pop(future):
-            take(number, index, block)
-
-
-def _futures_of_blocks(arrays: list[Any], client: Any) -> dict[Any, list[tuple[int, Shape]]]:
-    places = defaultdict(list)  # equal arrays share their futures
-    futures: dict[Any, Any] = {}
-    for number, array in enumerate(client.persist(arrays)):
-        for index in np.ndindex(array.numblocks):
-            future = array.dask[(array.name, *index)]
-            places[futures.setdefault(future.key, future)].append((number, index))
-    return places
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(ValueError):  # unless this is a task, whose thread they may need
+            cleanup.enter_context(distributed.worker_client())
+        tickets = distributed.Queue(client=client, maxsize=sum(client.nthreads().values()) + 1)
+        cleanup.callback(tickets.close)
+        cleanup.callback(tickets.get, batch=True)
+        futures = distributed.futures_of(client.persist(_boxed(arrays, tickets.name)))
+        cleanup.callback(client.cancel, futures)
+        finished = distributed.as_completed(futures, loop=client.loop)
+        while not finished.is_empty():
+            interrupts.check()
+            tickets.get(batch=True)
+            if not finished.has_ready():
+                time.sleep(0.01)
+            for future in finished.next_batch(block=False):
+                _empty(future.result(), take)
+                future.release()

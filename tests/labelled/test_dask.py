@@ -1,6 +1,8 @@
 """Dask's blocks are computed once, written as they come, and read back by workers."""
 
 import collections
+import signal
+import time
 import weakref
 
 import numpy as np
@@ -132,16 +134,73 @@ def test_blocks_on_a_gpu(cupy, path):
     np.testing.assert_array_equal(gpuarr.load(path, "cpu"), VALUES)
 
 
-def test_a_cluster_reads_the_file_and_computes_for_a_save(path):
+def test_ctrl_c_stops_the_computation(path):
+    def interrupt(block):
+        signal.raise_signal(signal.SIGINT)
+        return block
+
+    source = Source()
+    tiny = source.array((1, 2)).data.map_blocks(interrupt, meta=VALUES[:0, :0])
+    with dask.config.set(scheduler="synchronous"), pytest.raises(KeyboardInterrupt):
+        gpuarr.save(xr.DataArray(tiny[:20, :2]), path, chunks=1)
+    assert len(source.made) == 1 and not list(path.parent.iterdir())
+
+
+def test_a_cache_of_results_serves_a_second_save(path):
+    kept, task_spec = {}, pytest.importorskip("dask.task_spec")
+
+    def start(graph):
+        graph.update({key: kept[key] for key in kept.keys() & graph.keys()})
+
+    def keep(key, result, *_):
+        kept[key] = task_spec.DataNode(key, result)
+
+    array = xr.DataArray(da.from_array(VALUES, 20) + 1)
+    with dask.callbacks.Callback(start=start, posttask=keep):
+        gpuarr.save(array, path)
+        gpuarr.save(array, path)
+    np.testing.assert_array_equal(gpuarr.load(path, "cpu"), VALUES + 1)
+
+
+@pytest.fixture
+def cluster(tmp_path):
     distributed = pytest.importorskip("distributed")
-    gpuarr.save(weather(), path, chunks={"time": 1})
     options = {"processes": False, "n_workers": 1, "protocol": "tcp", "host": "127.0.0.1"}
     options |= {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    options["local_directory"] = str(path.parent)
-    with distributed.Client(**options), xr.open_dataset(path, engine="gpuarr", chunks={}) as data:
+    options["local_directory"] = str(tmp_path)
+    with distributed.Client(threads_per_worker=1, **options) as client:
+        yield client
+
+
+def test_a_cluster_reads_the_file_and_computes_for_a_save(path, cluster):
+    gpuarr.save(weather(), path, chunks={"time": 1})
+    with xr.open_dataset(path, engine="gpuarr", chunks={}) as data:
         assert data["t"].chunks == ((1, 1, 1, 1), (2,), (3,))
         kept = data["t"].persist()
         gpuarr.save(data.assign(t=kept, again=kept), path.with_name("b.h5"))
         xr.testing.assert_identical(kept.compute(), weather()["t"])
     found = xr.load_dataset(path.with_name("b.h5"), engine="gpuarr")
     assert_whole(found, weather().assign(again=weather()["t"]))
+
+
+def test_workers_wait_for_a_slow_disk(path, cluster, monkeypatch):
+    (worker,), held, write_all = cluster.cluster.workers.values(), [], dask_blocks.write_all
+
+    def slowly(*arguments):
+        time.sleep(0.04)
+        held.append(sum("gpuarr-save" in str(key) for key in list(worker.data)))
+        write_all(*arguments)
+
+    monkeypatch.setattr(dask_blocks, "_BATCH_BYTES", 0)
+    monkeypatch.setattr(dask_blocks, "write_all", slowly)
+    gpuarr.save(xr.DataArray(da.from_array(VALUES, (2, 50)) + 1), path)
+    assert len(held) > 30 and max(held) <= 10
+    np.testing.assert_array_equal(gpuarr.load(path, "cpu"), VALUES + 1)
+
+
+def test_a_failed_save_frees_the_cluster_for_one_inside_a_task(path, cluster):
+    short = da.from_array(VALUES, 5).map_blocks(lambda block: block[1:], meta=VALUES[:0, :0])
+    with pytest.raises(ValueError, match="correct dtype= or chunks="):
+        gpuarr.save(xr.DataArray(short), path)
+    cluster.submit(lambda: gpuarr.save(xr.DataArray(VALUES).chunk(30), path)).result(timeout=50)
+    np.testing.assert_array_equal(gpuarr.load(path, "cpu"), VALUES)
