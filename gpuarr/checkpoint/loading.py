@@ -12,20 +12,18 @@ import numpy as np
 
 from gpuarr.checkpoint import leaves, matching, tree
 from gpuarr.checkpoint.subtrees import find
-from gpuarr.devices import host, intake, torch_tensors
-from gpuarr.devices.memory import Addressable
+from gpuarr.devices import host
 from gpuarr.devices.placement import Placement, is_auto
 from gpuarr.errors import CorruptFileError, DeviceError, UnsupportedError, naming
 from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.formats.tree_spec import Leaf, Path
-from gpuarr.formats.windows import box_of
 from gpuarr.kinds import tied
 from gpuarr.kinds.opening import OpenFile, omissions_of, open_stored, warn_of
 from gpuarr.layout.indexing import whole
 from gpuarr.pipeline.call import Call, Progress, Settings
-from gpuarr.reading.outputs import fill_all
-from gpuarr.reading.results import Pending, Results, check_out
+from gpuarr.reading.outputs import Targets, fill_all
+from gpuarr.reading.results import Pending, Results
 from gpuarr.storage.location import Where, locate
 
 _HOST = Placement(None, True)
@@ -109,12 +107,11 @@ class _Arrays:
 
     def __init__(self, file: OpenFile, device: Any) -> None:
         self._file, self._device = file, device
-        self._targets: list[tuple[StoredArray, Addressable]] = []
+        self._targets = Targets()
         self._new: dict[tuple[StoredArray, Placement], tuple[int, ...]] = {}  # with their orders
         self._read: dict[tuple[StoredArray, Placement], Any] = {}
         self._dressed: dict[Leaf, Any] = {}
         self._as_numpy: set[tuple[StoredArray, Placement]] = set()
-        self._boxes: dict[Any, StoredArray] = {}  # so that tied parts are read once
         self._gpus: dict[str | None, Placement] = {}
 
     def plan(self, leaf: Leaf, live: Any, path: Path) -> Pending:
@@ -136,45 +133,21 @@ class _Arrays:
                 leaves.check_jax_template(leaf, array, live)
                 self._new.setdefault(key := (array, _HOST), ())
                 return lambda: leaves.like_jax_template(leaf, self._values(key, True), live)
-            if torch_tensors.is_dtensor(live):
-                self._fill_part(array, live)
-            else:
-                self._fill(array, live)
+            self._targets.add(array, live)
         return lambda: live
 
-    def _fill(self, array: StoredArray, live: Any) -> None:
-        target = intake.writable(live)
-        check_out(target, array, array.shape, None)
-        self._targets.append((array, target))
-
-    def _fill_part(self, array: StoredArray, live: Any) -> None:
-        if tuple(live.shape) != array.shape:
-            raise ValueError(
-                f"out= must have shape {array.shape}, but has shape {tuple(live.shape)} over all "
-                "its ranks"
-            )
-        local, box = torch_tensors.local_part(live)
-        if local.numel():
-            key = array, tuple((side.start, side.stop) for side in box)
-            self._fill(self._boxes.setdefault(key, box_of(array, box)), local)
-            return
-        # A rank with nothing to read must refuse what the others do, or it would go on alone.
-        dtype = torch_tensors.numpy_dtype(live.dtype)
-        if dtype != array.dtype:
-            raise ValueError(f"out= must have dtype {array.dtype}, but has dtype {dtype}")
-
     def read(self, settings: Settings, progress: Progress) -> None:
-        if not (self._new or self._targets):
+        if not (self._new or self._targets.pairs):
             return
         host.check_fits(sum(array.raw_bytes for array, place in self._new if place.gpu is None))
-        total = sum(array.raw_bytes for array, _ in [*self._new, *self._targets])
+        total = sum(array.raw_bytes for array, _ in self._new) + self._targets.raw_bytes
         with Call(settings, progress, total, "loading") as call:
             results = Results(call, host_allowed=True)
             pending = {
                 (array, place): results.new(array, whole(array.shape), place, order=order)
                 for (array, place), order in self._new.items()
             }
-            fill_all(self._targets, results)
+            fill_all(self._targets.pairs, results)
         self._read = {key: result() for key, result in pending.items()}
 
     def _dress(self, leaf: Leaf, key: tuple[StoredArray, Placement]) -> Any:

@@ -13,7 +13,7 @@ from gpuarr.devices.host import HostArray, view_memory
 from gpuarr.devices.memory import Addressable
 from gpuarr.errors import DeviceError, UnsupportedError
 from gpuarr.layout.dtypes import bits_dtype, extension_dtype, is_extension
-from gpuarr.layout.grid import Box, Shape
+from gpuarr.layout.grid import Box, Shape, box_shape
 
 # For the subclasses that only wrap other tensors, or stand for ones to come.
 _WAYS_OUT = {
@@ -82,13 +82,15 @@ def local_part(tensor: Any) -> tuple[Any, Box]:
                 f"a DTensor that is placed as {placement!r} cannot be filled: redistribute it to "
                 "Shard or Replicate first"
             )
+    box = (slice(0, 0),) * tensor.ndim
+    if mesh.get_coordinate() is not None:
+        (chunk,) = tensor.__create_chunk_list__()
+        spans = zip(chunk.offsets, chunk.sizes, strict=True)
+        box = tuple(slice(start, start + size) for start, size in spans)
     with sys.modules["torch"].no_grad():
         local = tensor.to_local()
-    if mesh.get_coordinate() is None:  # this rank has no part
-        return local, (slice(0, 0),) * tensor.ndim
-    (chunk,) = tensor.__create_chunk_list__()
-    spans = zip(chunk.offsets, chunk.sizes, strict=True)
-    return local, tuple(slice(start, start + size) for start, size in spans)
+    # PyTorch gives an empty part any shape.
+    return local if local.numel() else local.new_empty(box_shape(box)), box
 
 
 def _axis(placement: Any) -> int | None:
@@ -98,8 +100,8 @@ def _axis(placement: Any) -> int | None:
 def memory_of(tensor: Any, *, writing: bool) -> Addressable:
     if writing and is_dtensor(tensor):
         raise TypeError(
-            "only gpuarr.checkpoint.load fills a DTensor. From any other file, load the whole "
-            "array and call x.copy_(distribute_tensor(whole, x.device_mesh, x.placements))"
+            "only gpuarr.load and gpuarr.checkpoint.load fill a DTensor: use one of those, or read "
+            "this rank's part into x.to_local()"
         )
     check_has_values(tensor)
     torch, dtype = sys.modules["torch"], numpy_dtype(tensor.dtype)

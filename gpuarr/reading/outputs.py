@@ -1,19 +1,58 @@
 """Filling many `out=` arrays in one call. They may share memory, as tied weights do."""
 
 import math
+from typing import Any
 
 import numpy as np
 
+from gpuarr.devices import intake, torch_tensors
 from gpuarr.devices.memory import Addressable, address_of, as_one_row, place_of
+from gpuarr.devices.placement import Placement
 from gpuarr.formats.arrays import StoredArray
+from gpuarr.formats.windows import box_of
 from gpuarr.layout.dtypes import as_bytes
 from gpuarr.layout.grid import slabs
 from gpuarr.layout.indexing import whole
 from gpuarr.pipeline.call import Call, Settings
 from gpuarr.pipeline.fetching import to_host
-from gpuarr.reading.results import STREAMED_BYTES, Results, stream_bytes
+from gpuarr.reading.results import STREAMED_BYTES, Results, check_out, stream_bytes
 
 _Pair = tuple[StoredArray, Addressable]
+
+
+class Targets:
+    """Checks each `out=` array, and pairs it with what it takes. A DTensor takes its local part."""
+
+    def __init__(self, named: Placement | None = None) -> None:
+        self.pairs: list[_Pair] = []
+        self._named = named
+        self._parts: dict[object, StoredArray] = {}  # so that tied parts are read once
+
+    def add(self, array: StoredArray, out: Any) -> None:
+        if torch_tensors.is_dtensor(out):
+            if tuple(out.shape) != array.shape:
+                raise ValueError(
+                    f"out= must have shape {array.shape}, but has shape {tuple(out.shape)} over "
+                    "all its ranks"
+                )
+            out, box = torch_tensors.local_part(out)
+            key = array, tuple((side.start, side.stop) for side in box)
+            array = self._parts.setdefault(key, box_of(array, box))
+        memory = intake.writable(out)
+        check_out(memory, array, array.shape, self._named)
+        self.pairs.append((array, memory))
+
+    @property
+    def raw_bytes(self) -> int:
+        return sum(array.raw_bytes for array, _ in self.pairs)
+
+
+def place_of_target(out: Any) -> object:
+    """Equal for `out=` arrays that are tied."""
+    if not torch_tensors.is_dtensor(out):
+        return place_of(intake.writable(out))
+    local = out.detach().to_local()  # which has no address on a rank whose part is empty
+    return local.untyped_storage(), local.storage_offset(), out.shape, out.stride(), out.placements
 
 
 def fill_all(pairs: list[_Pair], results: Results) -> None:

@@ -149,5 +149,8 @@ def test_what_cannot_be_done_with_a_dtensor_names_what_can(torch, path, as_rank)
     live = spread(0 * whole, Shard(0), Shard(0))
     with pytest.raises(TypeError, match=r"state\['w'\].*gpuarr\.dcp\.Writer"):
         checkpoint.save({"w": live}, path)
-    with pytest.raises(TypeError, match=r"checkpoint\.load fills"):
-        gpuarr.load(path, out={"data": live})
+    with gpuarr.open(path) as file:
+        with pytest.raises(TypeError, match=r"fill a DTensor.*to_local"):
+            file["data"].read(out=live)
+        file["data"].read(slice(6, 8), out=live.to_local())
+    assert live.to_local().all()
