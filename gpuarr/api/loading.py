@@ -86,7 +86,7 @@ def load(
         tied: Mapping[str, str] = {}
         if names is None:
             arrays = _get_all(file) if only is None else {only: file.get(only)}
-            tied = file.tied if only is None else {}
+            tied = file.tied if as_dict and TREE_NAME in file.names() else {}
         elif out is None:
             arrays = {key: file.get(key) for key in names}
         else:

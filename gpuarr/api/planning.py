@@ -149,15 +149,16 @@ class Contents:
         attrs: dict[str, Any],
     ) -> Manifest:
         options = CompressionOptions(how) if isinstance(how, Compression) else how
-        options.check_names(self.names)
         check_chunk_names(self.names, chunks)
         wholes, axes = self.ragged.keys() | self.sparse.keys(), self._coordinates(attrs)
-        exact = axes | marking_missing_values(self.labels)
+        is_lossy, exact = options.is_lossy, axes
+        if is_lossy:
+            options.check_names(self.names)
+            exact = axes | marking_missing_values(self.labels)
         given = chunks if isinstance(chunks, Mapping) else {}
         given = {ragged_parts(n)[0] if n in self.ragged else n: c for n, c in given.items()}
         given |= {part: given.get(n) for n in self.sparse for part in sparse_parts(n)[:2]}
         least = min(BLOCK_BYTES, max(_SPARE_BYTES // (len(self.parts) or 1), _LEAST_CHUNK_BYTES))
-        is_lossy = options.is_lossy
         specs: list[ArraySpec] = []
         alike: dict[object, ArraySpec] = {}
         planned: dict[str, Compression] = {}
@@ -189,10 +190,17 @@ class Contents:
                 alike[key] = plan_array(name, shape, dtype, encoding, own, wanted, least, box_step)
                 specs.append(alike[key])
             planned.setdefault(whole, specs[-1].compression)  # its values are its first part
-        options.check_applied(planned, self.labels)
-        manifest = Manifest(tuple(specs), lone, attrs, ragged=self.ragged, sparse=self.sparse)
-        xarray = {**self.xarray, "has_text": True} if self.text else self.xarray
-        return replace(manifest, labels=self.labels, xarray=xarray)
+        if is_lossy:
+            options.check_applied(planned, self.labels)
+        return Manifest(
+            tuple(specs),
+            lone,
+            attrs,
+            ragged=self.ragged,
+            sparse=self.sparse,
+            labels=self.labels,
+            xarray={**self.xarray, "has_text": True} if self.text else self.xarray,
+        )
 
     def _coordinates(self, attrs: dict[str, Any]) -> set[str]:
         if not self.labels and "coordinates" not in attrs:

@@ -45,7 +45,7 @@ class Attrs(dict[str, Any]):
         return self.without(())
 
     def to_json(self) -> dict[str, Any]:
-        dtypes = {name: self.dtypes[name] for name in self if name in self.dtypes}
+        dtypes = self.dtypes and {name: self.dtypes[name] for name in self if name in self.dtypes}
         return {"attrs": self, "attr_dtypes": dtypes} if dtypes else {"attrs": self}
 
     @classmethod

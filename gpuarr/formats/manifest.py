@@ -77,9 +77,10 @@ class Manifest:
             "arrays": [],
             **as_attrs(self.attrs).to_json(),
         }
-        labels = {name: each.to_json() for name, each in self.labels.items()}
-        optional = {"labels": labels, "scales": self.scales, "xarray": self.xarray}
-        document |= {key: value for key, value in optional.items() if value}
+        if self.labels or self.scales or self.xarray:
+            labels = {name: each.to_json() for name, each in self.labels.items()}
+            optional = {"labels": labels, "scales": self.scales, "xarray": self.xarray}
+            document |= {key: value for key, value in optional.items() if value}
         body = to_json(document).replace('"arrays":[]', f'"arrays":[{entries}]', 1).encode()
         return _OPENING % _native.crc32c(body) + body + b"}"
 
@@ -144,7 +145,7 @@ class Manifest:
 
     @property
     def has_ranks(self) -> bool:
-        return any(spec.ranks is not None for spec in self.sharded)
+        return bool(self.sharded) and any(spec.ranks is not None for spec in self.sharded)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -368,7 +369,7 @@ def _check_dim(dim: Any) -> str | None:
 
 def check_attrs(attrs: Any) -> Attrs:
     """The attributes as they will read back."""
-    if attrs is None:
+    if attrs is None or (isinstance(attrs, dict) and not attrs):
         return Attrs()
     if not isinstance(attrs, Mapping):
         raise TypeError(f"attrs must map names to JSON values, not be a {type(attrs).__name__}")

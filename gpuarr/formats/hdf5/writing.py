@@ -46,7 +46,7 @@ class Hdf5Builder:
         # The offset and the size of each chunk in turn.
         self._places = {spec.name: [0, 0] * spec.grid.count for spec in manifest.arrays}
         self._checksums: dict[str, int] = {}
-        self._mappings = write_mappings(self._out, manifest.sharded)
+        self._mappings = write_mappings(self._out, manifest.sharded) if manifest.sharded else {}
 
     def write(
         self, spec: ArraySpec, indices: range, data: memoryview, edges: Sequence[int]
@@ -72,8 +72,9 @@ class Hdf5Builder:
             )
             manifest = replace(manifest, scales=scales)
         datasets = self._write_datasets(manifest, attributes)
-        attributes |= {group: dict(copies) for group, copies in group_copies(manifest).items()}
-        attributes[""] = {MANIFEST_NAME: manifest.encode(), **attributes[""]}
+        if manifest.attrs:
+            attributes |= {group: dict(copies) for group, copies in group_copies(manifest).items()}
+        attributes[""] = {MANIFEST_NAME: manifest.encode(), **attributes.get("", {})}
         self._out.finish(write_groups(self._out, datasets, attributes, manifest.attr_groups))
         footer.write_index(self._storage, manifest, self._places)
 
