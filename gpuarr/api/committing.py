@@ -31,7 +31,9 @@ class CheckedAttrs(Attrs):
 
     def update(self, *others: Any, **named: Any) -> None:
         more = dict(*others, **named)
-        most_bytes = self._most_bytes + len(json.dumps(check_attrs(more)))
+        checked = check_attrs(more)
+        self._check(checked)
+        most_bytes = self._most_bytes + len(json.dumps(checked))
         if most_bytes > MAX_ATTRS_BYTES:
             most_bytes = len(json.dumps(check_attrs({**self, **more})))
         super().update(more)
@@ -40,6 +42,9 @@ class CheckedAttrs(Attrs):
         if others and isinstance(others[0], Attrs):
             self._dtypes.update(others[0].dtypes)
         self._most_bytes = most_bytes
+
+    def _check(self, more: Attrs) -> None:
+        """For a subclass that refuses more."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})

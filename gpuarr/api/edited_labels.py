@@ -5,14 +5,30 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from gpuarr.api.committing import CheckedAttrs, storable
 from gpuarr.api.dims import check_lengths
 from gpuarr.changing.edits import Edits
-from gpuarr.formats.labels import Labels, beside, no_labels
+from gpuarr.engines.spec import ArraySpec
+from gpuarr.formats.arrays import Attrs
+from gpuarr.formats.labels import Labels, beside, marks_missing_values, no_labels
 from gpuarr.formats.manifest import check_attrs, check_dims, same_attrs
+from gpuarr.formats.xarray_notes import with_dtype
 from gpuarr.layout.grid import Shape
 
 ShapeOf = Callable[[str], Shape]
+
+_PACKING = ("scale_factor", "add_offset", "_Unsigned")  # NetCDF's readers apply these to the values
+
+
+class _AttrsOfRounded(CheckedAttrs):
+    def _check(self, more: Attrs) -> None:
+        if marks_missing_values(more):
+            raise ValueError(
+                "the array is rounded, which would mix a _FillValue or missing_value up with other "
+                "values: use NaN, or create the array without keep_bits and abs_error"
+            )
 
 
 class EditedLabels:
@@ -34,12 +50,32 @@ class EditedLabels:
 
     def attrs(self, name: str) -> CheckedAttrs:
         if name not in self._in_use:
-            self._in_use[name] = CheckedAttrs(self._settled(name).attrs)
+            kind = _AttrsOfRounded if self._spec(name).compression.is_lossy else CheckedAttrs
+            self._in_use[name] = kind(self._settled(name).attrs)
         return self._in_use[name]
 
     def set_attrs(self, name: str, attrs: Any) -> None:
-        if attrs is not self.attrs(name):  # it is after `array.attrs |= more`
-            self._in_use[name] = CheckedAttrs(attrs)
+        old = self.attrs(name)
+        if attrs is not old:  # it is after `array.attrs |= more`
+            new = type(old)({})
+            new.update(check_attrs(attrs))
+            self._in_use[name] = new
+
+    def for_new_values(self, name: str, dtype: np.dtype, old: Shape, new: Shape) -> Labels:
+        """Those that an array keeps when it is replaced by values that have none."""
+        labels = self.get(name)
+        if dtype != self._spec(name).dtype:
+            for key in _PACKING:
+                if key in labels.attrs:
+                    raise ValueError(
+                        f"{name!r} has the attribute {key!r}, which may not suit values of another "
+                        "dtype: delete that attribute, or the array, before you assign them"
+                    )
+            labels = with_dtype(labels, dtype)
+        is_transposed = new != old and sorted(new) == sorted(old)
+        if is_transposed or len(labels.dims or ()) != len(new):
+            return labels._replace(dims=None)
+        return labels
 
     def set_dims(self, name: str, dims: Any, shape_of: ShapeOf) -> None:
         old = self._settled(name)
@@ -87,6 +123,10 @@ class EditedLabels:
                 new = storable(attrs, old.attrs)
                 if not same_attrs(new, old.attrs):
                     self.add({name: old._replace(attrs=new)})
+
+    def _spec(self, name: str) -> ArraySpec:
+        """Of the array's values."""
+        return self._edits.editor.spec(self._edits.editor.parts(name)[0])
 
     def _settled(self, name: str) -> Labels:
         if name not in self._known:

@@ -32,7 +32,6 @@ from gpuarr.formats.contents import DenseFile, StoredFile
 from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import Manifest, check_array_names, check_attrs, same_attrs
 from gpuarr.formats.registry import format_for, format_of
-from gpuarr.formats.xarray_notes import with_dtype
 from gpuarr.kinds.opening import AnyArray, OpenFile, assemble
 from gpuarr.kinds.tied import tied_names
 from gpuarr.layout.dtypes import check_storable
@@ -116,7 +115,8 @@ class EditedFile(Committer, File):
         contents = planning.Contents()  # only for its plan, so the values are never read
         contents.add_memory(name, LazyArray(shape, dtype, lambda box, out: None, None, False))
         contents.name_axes(dims)
-        how = CompressionOptions.parse(codec, level, keep_bits, abs_error)
+        # By name, so that a coordinate is rounded too.
+        how = CompressionOptions.parse(codec, level, {name: keep_bits}, {name: abs_error})
         self._call(self._create, contents, how, chunks)
         return self[name]
 
@@ -204,11 +204,8 @@ class EditedFile(Committer, File):
             )
 
         if name in self and name not in more.labels:
-            kept = self._labels.get(name)
-            if more.arrays[0].dtype != self._drafts[self._edits.editor.parts(name)[0]].dtype:
-                kept = with_dtype(kept, more.arrays[0].dtype)
-            if len(kept.dims or ()) != len(contents.shape_of(name)):
-                kept = kept._replace(dims=None)
+            shapes = self._shape_of(name), contents.shape_of(name)
+            kept = self._labels.for_new_values(name, more.arrays[0].dtype, *shapes)
             more = dataclasses.replace(more, labels={name: kept})
 
         def replace() -> None:

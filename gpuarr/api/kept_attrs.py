@@ -24,8 +24,10 @@ _NOTES_ON_NAME = ("name", "coordinate")  # for xarray
 def attrs_to_save(x: Any, given: Any, used: Container[str] = ()) -> dict[str, Any]:
     """Those of the file of `x`, with the given ones over them. A given None leaves one out.
 
-    The `used` ones have left out an array's.
+    The `used` ones have replaced an array's.
     """
+    if intake.is_in_memory(x):
+        return check_attrs(given)
     given, kept = check_attrs(given), _attrs_of(x)
     _check_whole(kept)
     dropped = {n for n, v in given.items() if v is None and (n in used or kept.get(n) is not None)}
@@ -35,18 +37,24 @@ def attrs_to_save(x: Any, given: Any, used: Container[str] = ()) -> dict[str, An
 
 
 def bring_labels(contents: Contents, arrays: Mapping[str, Any], given: Any, lone: bool) -> set[str]:
-    """Give `contents` those of its arrays. Returns the given names that left an attribute out."""
-    unwanted = {name for name, value in check_attrs(given).items() if value is None}
-    used = set()
+    """Give `contents` those of its arrays. A given "x/units" replaces the `units` of the array x.
+
+    Returns the given names that did so.
+    """
+    given, used = check_attrs(given).typed(), set()
     for name, value in arrays.items():
-        if not intake.is_in_memory(value):
-            labels = labels_brought(name, value)
-            keys = {
-                full: key for key in labels.attrs for full in (f"{name}/{key}", key if lone else "")
-            }
-            used |= unwanted & keys.keys()
-            attrs = labels.attrs.without({keys[full] for full in unwanted & keys.keys()})
-            contents.label(name, *checked_labels(name, labels._replace(attrs=attrs)))
+        if intake.is_in_memory(value):
+            continue
+        labels = labels_brought(name, value)
+        attrs = labels.attrs.copy()
+        for key in labels.attrs:
+            full_name = key if lone and key in given else f"{name}/{key}"
+            if full_name in given:
+                used.add(full_name)
+                attrs[key] = given[full_name]
+                if attrs[key] is None:
+                    del attrs[key]
+        contents.label(name, *checked_labels(name, labels._replace(attrs=attrs)))
     return used
 
 

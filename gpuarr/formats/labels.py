@@ -82,11 +82,11 @@ def coordinates(
     return found - {""}
 
 
+def marks_missing_values(attrs: Mapping[str, Any]) -> bool:
+    """Whether a number stands for a missing value. Rounding would mix the two up."""
+    marks = (attrs[key] for key in _MISSING_VALUE_MARKS if key in attrs)
+    return not all(isinstance(mark, float) and math.isnan(mark) for mark in marks)
+
+
 def marking_missing_values(labels: Mapping[str, Labels]) -> set[str]:
-    """The arrays in which a number stands for a missing value. Rounding would mix the two up."""
-    found = set()
-    for name, each in labels.items():
-        for mark in (each.attrs[key] for key in _MISSING_VALUE_MARKS if key in each.attrs):
-            if not (isinstance(mark, float) and math.isnan(mark)):
-                found.add(name)
-    return found
+    return {name for name, each in labels.items() if marks_missing_values(each.attrs)}

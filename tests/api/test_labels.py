@@ -318,3 +318,39 @@ def test_rounding_spares_listed_coordinates_and_marks_for_missing_values():
     assert [name for name in loaded if (loaded[name] != U).any()] == ["u"]
     with pytest.raises(ValueError, match="'marked' has a _FillValue"):
         gpuarr.save(gpuarr.open("a.h5"), "b.h5", keep_bits={"marked": 2})
+
+
+def test_create_rounds_a_coordinate_since_it_is_named():
+    with gpuarr.open("a.h5", mode="w") as file:
+        file.create("x", 2, "f4", abs_error=0.5, dims="x")[...] = [1.25, 2.75]
+    assert gpuarr.load("a.h5", "cpu")["x"].tolist() == [1, 3]
+
+
+def test_a_rounded_array_takes_no_number_as_its_fill_value():
+    with gpuarr.open("a.h5", mode="w") as file:
+        u = file.create("u", 2, "f4", keep_bits=7)
+        with pytest.raises(ValueError, match="use NaN"):
+            u.attrs["_FillValue"] = -9999  # which would be stored as -9984
+        with pytest.raises(ValueError, match="use NaN"):
+            u.attrs = {"missing_value": -9999}
+        u.attrs["_FillValue"] = np.float32("nan")
+    assert labels_in("a.h5") == {"u": (None, repr({"_FillValue": np.float32("nan")}))}
+
+
+def test_new_values_take_over_no_labels_that_would_misdescribe_them(labelled):
+    with gpuarr.open(labelled, mode="r+") as file:
+        with pytest.raises(ValueError, match="'u' has the attribute 'scale_factor'"):
+            file["u"] = U.astype("f8")
+        assert file["u"].dtype == "f4"
+        file["u"].attrs = {"units": "K"}
+        file["u"] = U.T.astype("f8")
+    assert labels_in(labelled)["u"] == (None, "{'units': 'K'}")
+
+
+def test_a_given_attribute_replaces_that_of_an_array(labelled):
+    with gpuarr.open(labelled) as file:
+        gpuarr.save(file["time"], "b.h5", attrs={"units": "h"})
+        gpuarr.save(file, "c.h5", attrs={"time/units": "h"})
+    for path, name, key in (("b.h5", "data", "units"), ("c.h5", "time", "time/units")):
+        with gpuarr.open(path) as file:
+            assert (file[name].attrs, file.attrs[key]) == ({"units": "h"}, "h")
