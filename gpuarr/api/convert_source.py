@@ -37,7 +37,7 @@ class ConvertSource:
         labels = {name: labels_of(file, old) for name, old in old_names.items()}
         if drop_attrs:
             labels = {name: _without_attrs(each) for name, each in labels.items()}
-        groups = {} if drop_attrs else _groups_of(file, is_whole)
+        groups = {} if drop_attrs else beside_matrices(_groups_of(file, is_whole), matrices)
         attrs = Attrs() if drop_attrs else joined_attrs(file.path, file.attrs, groups)
         lost = [*attrs.omissions, *(o for each in labels.values() for o in each.attrs.omissions)]
         if lost:

@@ -1,6 +1,6 @@
 """Copying arrays to a new Zarr store, a chunk at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from gpuarr.formats.zarr import writing
 from gpuarr.kinds.opening import AnyArray
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
+from gpuarr.kinds.variable_length import FixedWidth
 from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, box_shape
 from gpuarr.layout.selection import everything, from_box
 from gpuarr.pipeline.call import Call
@@ -85,7 +86,11 @@ class ZarrPlan:
             # The attributes of xarray's times describe their integers, for xarray to decode.
             if array.dtype.kind in "mM" and "units" in labels.xarray.get("added", ()):
                 array = ArrayView(array, dtype=np.dtype(array.dtype.byteorder + "i8"))
-            data_type = writing.data_type_of(array.name, array.dtype)
+            had_no_width = isinstance(array, FixedWidth) or labels.xarray.get("dtype") in ("O", "T")
+            if had_no_width and array.dtype.kind == "U":
+                data_type = writing.text_type("str")
+            else:
+                data_type = writing.data_type_of(array.name, array.dtype)
             # Whole chunks of the source, so that each is decoded once.
             chunks = array.grid.whole_chunks(CHUNK_BYTES) if array.shape else ()
         self._arrays.append((writing.NewArray(name, array.shape, data_type, chunks, labels), array))
@@ -100,10 +105,8 @@ class ZarrPlan:
         chunk_bytes = CHUNK_BYTES if isinstance(array, StoredRagged) else grid.chunk_bytes
         for index in range(grid.count):
             box = grid.box(index)
-            read = partial(_read, array, box)
-            if array.values.sequential:
-                read = partial(_given, read())
-            copy = partial(_copy, read, target, box)
+            found = _read(array, box) if array.values.sequential else None
+            copy = partial(_copy, array, box, found, target)
             yield Work(copy, call.advance, _COPIES_OF_A_CHUNK * chunk_bytes)
 
 
@@ -147,12 +150,8 @@ def _read(array: AnyArray, box: Box) -> tuple[np.ndarray, int]:
     return rows, int(stops[-1] - starts[0])
 
 
-def _given(found: tuple[np.ndarray, int]) -> tuple[np.ndarray, int]:
-    return found
-
-
-def _copy(read: Callable[[], tuple[np.ndarray, int]], target: Any, box: Box) -> int:
-    values, raw_bytes = read()
+def _copy(array: AnyArray, box: Box, found: tuple[np.ndarray, int] | None, target: Any) -> int:
+    values, raw_bytes = found or _read(array, box)
     values = values.astype(target.dtype, copy=False)
     if target.shape:
         target[box] = values

@@ -6,6 +6,7 @@ import os
 import time
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gpuarr.api.convert_source import ConvertSource, exact_arrays
@@ -25,12 +26,8 @@ from gpuarr.formats.zarr import stores
 from gpuarr.kinds.foreign_sparse import is_scipys, with_sparse, with_sparse_groups
 from gpuarr.kinds.opening import OpenFile, omissions_of, open_stored, summarise
 from gpuarr.pipeline.call import Call, Settings
-from gpuarr.storage.folders import files_in, replacing_folder
-from gpuarr.storage.location import (
-    Location,
-    exists,
-    open_location,
-)
+from gpuarr.storage.folders import folder_bytes, replacing_folder
+from gpuarr.storage.location import Location, exists, open_location
 from gpuarr.storage.source import faults_first
 
 
@@ -87,6 +84,7 @@ def add_parser(commands: Any) -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> int:
     started = time.perf_counter()
+    origin = options.located(arguments.input, arguments)
     path = options.located(arguments.output, arguments)
     kind = _output_format(str(path))
     compression = Compression.parse(
@@ -94,10 +92,11 @@ def run(arguments: argparse.Namespace) -> int:
     )
     settings = Settings.parse("cpu", arguments.threads)
     if kind == "zarr":
-        stores.check_replaceable(_local(path), arguments.force)
+        _refuse_input_inside(origin, _local(path))
+        stores.check_replaceable(path, arguments.force)
     else:
         options.refuse_overwrite(path, arguments.force)
-    with contextlib.closing(_open(options.located(arguments.input, arguments), arguments)) as whole:
+    with contextlib.closing(_open(origin, arguments)) as whole:
         source = _pick(whole, kind, arguments.name, arguments.drop_attrs)
         if compression.is_lossy:
             source = replace(source, exact=exact_arrays(whole))
@@ -138,7 +137,7 @@ def _write_store(
     with replacing_folder(path, check_old) as folder:
         with Call(settings, arguments.progress, plan.raw_bytes, "converting") as call:
             plan.write(folder, call)
-        stored_bytes = sum(map(os.path.getsize, files_in(folder)))
+        stored_bytes = folder_bytes(folder)
     return plan.raw_bytes, stored_bytes
 
 
@@ -146,6 +145,11 @@ def _output_format(path: str) -> str:
     if _is_named_zarr(path):
         return "zarr"
     suffix = os.path.splitext(path)[1].lower()
+    if suffix == ".h5ad":
+        raise ValueError(
+            f"{path}: anndata cannot read text as gpuarr stores it in HDF5. Use .zarr for "
+            "anndata.read_zarr, or .h5 for gpuarr."
+        )
     try:
         if suffix in FLAT_SUFFIXES:
             return suffix[1:]
@@ -168,6 +172,12 @@ def _local(store: Location) -> str:
             "it with your storage's own tool."
         )
     return store
+
+
+def _refuse_input_inside(origin: Location, store: str) -> None:
+    around = Path(os.path.realpath(origin)).parents if isinstance(origin, str) else ()
+    if Path(os.path.realpath(store)) in around:
+        raise ValueError(f"{origin} is inside {store}, and would be deleted: choose another name")
 
 
 def _pick(whole: OpenFile, kind: str, names: list[str] | None, drop_attrs: bool) -> ConvertSource:

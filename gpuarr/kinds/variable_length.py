@@ -26,7 +26,7 @@ def without_objects(array: StoredArray) -> StoredArray | StoredRagged:
     """In a form that a file can hold. The array is read twice: first for the lengths."""
     if len(array.shape) == 1 and not array.dtype.names:
         return as_ragged(array)
-    return _FixedWidth(array, dtype=_fixed_dtype(array))
+    return FixedWidth(array, dtype=_fixed_dtype(array))
 
 
 def as_ragged(array: StoredArray) -> StoredRagged:
@@ -106,7 +106,7 @@ class _Characters(StoredArray):
         out.view(self.dtype)[...] = characters.reshape(out.shape)
 
 
-class _FixedWidth(ArrayView):
+class FixedWidth(ArrayView):
     """With each string padded to the longest in its field."""
 
     def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:

@@ -44,9 +44,9 @@ def replacing_folder(path: str, check_old: Callable[[], None]) -> Iterator[str]:
             shutil.rmtree(temporary, ignore_errors=True)  # the old folder, or the unfinished one
 
 
-def files_in(folder: str) -> Iterator[str]:
-    for parent, _, names in os.walk(folder, onerror=_raise):
-        yield from (os.path.join(parent, name) for name in names)
+def folder_bytes(folder: str) -> int:
+    walk = os.walk(folder, onerror=_raise)
+    return sum(os.path.getsize(os.path.join(at, name)) for at, _, names in walk for name in names)
 
 
 def _raise(error: OSError) -> None:

@@ -95,7 +95,7 @@ def comparable(dataset):
     return dataset
 
 
-def assert_xarray_reads_the_same(run, path, group=None, stock_engines=("h5netcdf", "netcdf4")):
+def assert_xarray_reads_the_same(run, path, group=None):
     xarray = pytest.importorskip("xarray")
     pytest.importorskip("zarr")
     from gpuarr.xarray_backend import GpuarrBackend
@@ -103,7 +103,7 @@ def assert_xarray_reads_the_same(run, path, group=None, stock_engines=("h5netcdf
     assert run(f"convert -f {path} out.h5 --codec gzip").status == 0
     assert run(f"convert -f {path} out.zarr").status == 0
     with xarray.open_dataset(path, engine="netcdf4", group=group) as expected:
-        engines = (GpuarrBackend, *stock_engines)
+        engines = (GpuarrBackend, "h5netcdf", "netcdf4")
         for found in (
             *(xarray.open_dataset("out.h5", engine=engine, group=group) for engine in engines),
             xarray.open_zarr("out.zarr", group, consolidated=False, chunks=None),
@@ -134,7 +134,25 @@ def test_xarray_reads_the_same_dataset_from_a_netcdf_files_copy(run, engine):
     dataset.to_netcdf("in.nc", engine=engine, encoding={"t": packing}, unlimited_dims=["time"])
     assert_xarray_reads_the_same(run, "in.nc")
     dataset.to_netcdf("groups.nc", engine=engine, group="run")
-    assert_xarray_reads_the_same(run, "groups.nc", "run", stock_engines=())
+    assert_xarray_reads_the_same(run, "groups.nc", "run")
+
+
+def test_marks_and_bounds_keep_their_meaning(run):
+    netcdf, xarray = pytest.importorskip("netCDF4"), pytest.importorskip("xarray")
+    pytest.importorskip("zarr")
+    with netcdf.Dataset("in.nc", "w") as file:
+        file.createDimension("x", 2)
+        file.createVariable("word", str, "x", fill_value="NA")[0] = "é"
+        packed = file.createVariable("packed", "i2", "x")
+        packed[:] = [100, 101]
+        packed.setncatts({"scale_factor": 0.5, "valid_range": np.int16([0, 100])})
+    assert run("convert in.nc out.h5 --codec gzip").status == 0
+    for path in ("in.nc", "out.h5"):
+        with netcdf.Dataset(path) as file:
+            assert file["packed"][:].tolist() == [50, None]
+    assert run("convert in.nc out.zarr").status == 0
+    word = xarray.open_zarr("out.zarr", consolidated=False, chunks=None)["word"]
+    assert (word[0].item(), word.isnull().values.tolist()) == ("é", [False, True])
 
 
 @pytest.mark.skipif("GPUARR_CORPUS" not in os.environ, reason="needs GPUARR_CORPUS")

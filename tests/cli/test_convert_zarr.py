@@ -137,6 +137,19 @@ def test_shards_missing_chunks_and_stale_consolidated_metadata(run):
     assert gpuarr.open("a.h5").attrs == {"empty/k": 1}
 
 
+@pytest.mark.parametrize("output", ["b.h5", "b.zarr"])
+def test_a_chunk_of_text_is_not_decoded_for_every_few_rows(run, monkeypatch, output):
+    words = np.array([f"cell-{n}" for n in range(5000)], object)
+    zarr.create_array("a.zarr", shape=(5000,), chunks=(3000,), dtype=str)[...] = words
+    reads, real = [], zarr.Array.__getitem__
+    with monkeypatch.context() as patch:
+        patch.setattr(zarr.Array, "__getitem__", lambda a, box: reads.append(box) or real(a, box))
+        assert run(f"convert a.zarr {output}").status == 0
+    assert len(reads) <= 6
+    found = gpuarr.load(output) if output == "b.h5" else zarr.open_array(output)[...]
+    assert list(found) == list(words)
+
+
 def test_sparse_matrices_have_anndatas_layout(run):
     sparse, io = pytest.importorskip("scipy.sparse"), pytest.importorskip("anndata.io")
     matrix = sparse.csc_array(X * (X > 0.9))
@@ -236,10 +249,14 @@ def test_force_replaces_a_store(run, old_store, monkeypatch, can_exchange):
 
 def test_force_deletes_nothing_but_a_store(run, old_store, monkeypatch):
     Path("notes.zarr").mkdir()
-    for path in ("notes.zarr/1", "file.zarr", "a.zarr/old/notes.txt"):
-        Path(path).write_text("precious")
-        assert run(f"convert a.h5 {path.split('/')[0]} --force").failed_with("move")
-        assert Path(path).read_text() == "precious"
+    inside = ("a.zarr/old/notes.txt", "a.zarr/2024", "a.zarr/logs/1.5")
+    for path in map(Path, ("file.zarr", *inside, "notes.zarr/1")):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("precious")
+        assert run(f"convert a.h5 {path.parts[0]} --force").failed_with("move")
+        assert path.read_text() == "precious"
+        if path.parts[0] == "a.zarr":
+            path.unlink()
 
     def fill_it_meanwhile(folder):
         shutil.copytree("notes.zarr", "late.zarr")
@@ -247,6 +264,35 @@ def test_force_deletes_nothing_but_a_store(run, old_store, monkeypatch):
     monkeypatch.setattr(folders, "_flush", fill_it_meanwhile)
     assert run("convert a.h5 late.zarr --force").failed_with("not a Zarr store")
     assert os.listdir("late.zarr") == ["1"]
+
+
+def test_links_lead_to_the_store_but_never_out_of_it(run, old_store):
+    shutil.copytree("a.zarr", "other.zarr")
+    os.symlink("../other.zarr", "a.zarr/other")
+    os.symlink("a.zarr", "latest.zarr")
+    assert run("convert a.h5 latest.zarr --force").failed_with("also holds 'other'")
+    os.remove("a.zarr/other")
+    assert run("convert a.h5 latest.zarr --force").status == 0
+    assert os.readlink("latest.zarr") == "a.zarr" and list(zarr.open_group("a.zarr")) == ["new"]
+    assert_same(zarr.open_array("other.zarr/old")[...], X)
+
+
+@pytest.mark.parametrize("separator", [".", "/"])
+@pytest.mark.parametrize(("version", "encoding"), [(2, "v2"), (3, "v2"), (3, "default")])
+def test_force_knows_every_kind_of_chunk_key(run, version, encoding, separator):
+    keys = {"name": encoding, "separator": separator}
+    group = zarr.open_group("a.zarr", mode="w", zarr_format=version)
+    for name, values in (("g/x", X), ("scalar", np.array(1))):
+        group.create_array(name, data=values, chunk_key_encoding=keys)
+    assert run("convert a.zarr a.zarr --force").status == 0
+    assert_same(zarr.open_array("a.zarr/g/x", zarr_format=3)[...], X)
+
+
+def test_the_input_is_never_deleted_as_part_of_the_output(run, old_store):
+    assert run("convert a.zarr/old a.zarr --force").failed_with("is inside a.zarr")
+    assert_only("old")
+    assert run("convert a.zarr a.zarr/copy.zarr").status == 0
+    assert list(zarr.open_group("a.zarr/copy.zarr")) == ["old"]
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])

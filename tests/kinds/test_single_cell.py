@@ -52,6 +52,28 @@ def test_convert_keeps_anndatas_matrices_sparse(run):
     assert_same(np.load("parts.npz")["X/data"], sparse.csr_array(X).data)
 
 
+def test_anndata_reads_a_copy_in_zarr(run):
+    anndata, pandas = pytest.importorskip("anndata"), pytest.importorskip("pandas")
+    pytest.importorskip("zarr")
+    obs = pandas.DataFrame({"kind": pandas.Categorical(["a", "bé"] * 20), "size": X[:, 0]})
+    obs.index = pandas.Index([f"cell-{n}" for n in range(40)], dtype=object)
+    var = pandas.DataFrame(index=pandas.Index([f"gene-{n}" for n in range(30)], dtype=object))
+    uns = {"method": "umap", "steps": {"k": 3, "none": {}}}
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        anndata.AnnData(sparse.csr_matrix(X), obs, var, uns).write_h5ad("a.h5ad")
+    assert run("convert a.h5ad b.h5ad").failed_with("Use .zarr")
+    assert run("convert a.h5ad a.h5").status == 0
+    for path in ("a.h5ad", "a.h5"):
+        assert run(f"convert -f {path} a.zarr").status == 0
+        found = anndata.read_zarr("a.zarr")
+        assert_same(found.X.toarray(), X)
+        pandas.testing.assert_frame_equal(found.obs, anndata.read_h5ad("a.h5ad").obs)
+        assert found.uns == uns
+    assert (
+        run("convert -f a.h5ad a.zarr").err == ""
+    )  # all its text is of a type that Zarr specifies
+
+
 @pytest.mark.parametrize("group", ["matrix", "GRCh38"])
 def test_convert_moves_what_shares_a_matrixs_group(run, group):
     write_10x("in.h5", group)
@@ -62,6 +84,17 @@ def test_convert_moves_what_shares_a_matrixs_group(run, group):
     with h5py.File("in.h5", "a") as file:
         file[f"{group}_barcodes"] = [1]
     assert run("convert in.h5 clash.h5").failed_with(f"{group}/barcodes")
+
+
+def test_10xs_file_reaches_zarr_with_its_groups_attributes(run):
+    zarr = pytest.importorskip("zarr")
+    write_10x("in.h5")
+    with h5py.File("in.h5", "a") as file:
+        file["matrix/features"].attrs["genome"] = "GRCh38"
+    assert run("convert in.h5 out.zarr").status == 0
+    assert dict(zarr.open_group("out.zarr/matrix_features").attrs) == {"genome": "GRCh38"}
+    assert run("convert out.zarr out.h5").status == 0
+    assert_same_matrix(gpuarr.load("out.h5", "cpu", name="matrix"), sparse.csc_array(X))
 
 
 def test_only_what_is_surely_10xs_is_taken_for_columns(tmp_path):

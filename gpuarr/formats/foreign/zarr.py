@@ -1,15 +1,14 @@
 """A Zarr store of version 2 or 3, as a file of arrays."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpuarr import interrupts
-from gpuarr.errors import GpuarrError, UnsupportedError
+from gpuarr.errors import UnsupportedError
 from gpuarr.formats import limits
 from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.contents import StoredFile, Unreadable, attempt
@@ -18,6 +17,7 @@ from gpuarr.formats.labels import Dims
 from gpuarr.formats.manifest import LONE_NAME
 from gpuarr.formats.zarr import fill_values
 from gpuarr.formats.zarr.stores import import_zarr, is_store
+from gpuarr.layout.grid import Box
 from gpuarr.layout.selection import Selection, take
 
 _MOST_CHUNKS_AT_ONCE = 256  # zarr-python makes a task for each
@@ -97,15 +97,33 @@ class ZarrArray(StoredArray):
         limits.check_chunks(path, name, array.shape, chunks, dtype.itemsize, 0)
         super().__init__(path, name, array.shape, dtype, chunks)
         self._array = array
+        self._last_chunk: tuple[Box, np.ndarray] | None = None
 
     def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
         values = out if self.dtype.hasobject else out.view(self.dtype)
-        for part, box in self.cut(selection, _MOST_CHUNKS_AT_ONCE):
+        is_text = self.dtype.kind in "OU"
+        for part, place in self.cut(selection, 1 if is_text else _MOST_CHUNKS_AT_ONCE):
             interrupts.check()
-            around = tuple(slice(int(on[0]), int(on[-1]) + 1) for on in part)
-            with self._decoding():
-                found = np.asarray(self._array[around if self.shape else ...], self.dtype)
-            values[box] = take(np.atleast_1d(found), tuple(side.start for side in around), part)
+            box = tuple(slice(int(on[0]), int(on[-1]) + 1) for on in part)
+            box, found = self._chunk_around(box) if is_text else (box, self._decode(box))
+            values[place] = take(found, tuple(side.start for side in box), part)
+
+    def _chunk_around(self, inner: Box) -> tuple[Box, np.ndarray]:
+        """Text is read a few rows at a time, and each read would decode their whole chunk."""
+        sides = zip(inner, self.grid.chunks, strict=True)
+        box = tuple(slice(side.start // n * n, side.start // n * n + n) for side, n in sides)
+        last = self._last_chunk  # another thread may replace it
+        if last is None or last[0] != box:
+            last = self._last_chunk = box, self._decode(box)
+        return last
+
+    def _decode(self, box: Box) -> np.ndarray:
+        try:
+            return np.atleast_1d(np.asarray(self._array[box if self.shape else ...], self.dtype))
+        except Exception as error:  # each codec reports damage through types of its own
+            if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
+                raise
+            raise damaged(self.path, f"a chunk cannot be decoded ({error})", self.name) from None
 
     def dims(self) -> Dims | None:
         if self._array.metadata.zarr_format == 3:
@@ -127,15 +145,3 @@ class ZarrArray(StoredArray):
     def _has_old_dims(self) -> bool:
         names = self._array.attrs.get(_OLD_DIMS)
         return isinstance(names, list) and list(map(type, names)) == [str] * len(self.shape)
-
-    @contextlib.contextmanager
-    def _decoding(self) -> Iterator[None]:
-        """Each codec reports damage through exception types of its own."""
-        try:
-            yield
-        except (GpuarrError, MemoryError):
-            raise
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno:
-                raise
-            raise damaged(self.path, f"a chunk cannot be decoded ({error})", self.name) from None

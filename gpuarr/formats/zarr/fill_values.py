@@ -11,6 +11,9 @@ NAME = "_FillValue"
 
 
 def encoded(attrs: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    if dtype.kind in "SUT" and NAME in attrs and "missing_value" not in attrs:
+        # xarray would refuse the whole store. CF has this second name for it.
+        return {"missing_value" if name == NAME else name: attrs[name] for name in attrs}
     if dtype.kind != "f" or not isinstance(attrs.get(NAME), int | float):
         return attrs
     return attrs | {NAME: base64.b64encode(struct.pack("<d", attrs[NAME])).decode()}

@@ -1,18 +1,19 @@
 """Telling a Zarr store from another folder."""
 
 import errno
+import json
 import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
-
-from gpuarr.storage.folders import files_in
 
 MARKS = ("zarr.json", ".zarray", ".zgroup")
 
-# Metadata, the last part of a chunk's key, a write that was cut short, or macOS's litter.
-_PART_OF_A_STORE = re.compile(
-    r"zarr\.json|\.z(array|group|attrs|metadata)|c|(c\.)?\d+(\.\d+)*|.*\.[0-9a-f]{32}\.partial"
-    r"|\.DS_Store"
+_PART_OF_A_CHUNK_KEY = re.compile(r"c|(c\.)?\d+(\.\d+)*")
+# Metadata, a write that was cut short, or macOS's litter.
+_OTHER_FILE_OF_A_STORE = re.compile(
+    r"zarr\.json|\.z(array|group|attrs|metadata)|.*\.[0-9a-f]{32}\.partial|\.DS_Store"
 )
 
 
@@ -39,7 +40,7 @@ def check_replaceable(path: str, force: bool) -> None:
         return
     if not os.path.isdir(target) or (os.listdir(target) and not is_store(target)):
         problem = "it exists and is not a Zarr store: move it away, or choose another name"
-    elif stray := next(filter(_is_stray, files_in(target)), None):
+    elif stray := next(_strays(target, False), None):
         problem = (
             f"the store also holds {os.path.relpath(stray, target)!r}, which replacing it would "
             "delete: move that away, or choose another name"
@@ -51,5 +52,23 @@ def check_replaceable(path: str, force: bool) -> None:
     raise FileExistsError(errno.EEXIST, problem, path)
 
 
-def _is_stray(path: str) -> bool:
-    return not _PART_OF_A_STORE.fullmatch(os.path.basename(path))
+def _strays(folder: str, is_in_array: bool) -> Iterator[str]:
+    """A name such as "2024" is a chunk's only within an array. No link is followed."""
+    is_in_array = is_in_array or _is_array(Path(folder))
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_in_array:
+                belongs = bool(_PART_OF_A_CHUNK_KEY.fullmatch(entry.name))
+            else:
+                belongs = is_store(entry.path) and not entry.is_symlink()
+            if not (belongs or _OTHER_FILE_OF_A_STORE.fullmatch(entry.name)):
+                yield entry.path
+            elif entry.is_dir(follow_symlinks=False):
+                yield from _strays(entry.path, is_in_array)
+
+
+def _is_array(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / "zarr.json").read_bytes())["node_type"] == "array")
+    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        return (folder / ".zarray").exists()

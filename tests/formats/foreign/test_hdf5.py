@@ -19,6 +19,9 @@ import gpuarr
 from gpuarr.kinds.opening import open_stored
 from tests.support.foreign_checks import assert_identical, assert_reads, assert_same_objects, noise
 
+# If netCDF4 was imported first, HDF5 has found its Blosc plugin, which cannot write under h5py.
+hdf5plugin.register("blosc")
+
 X = noise((45, 70, 3))
 DIRECT = {
     "contiguous": {},
