@@ -64,7 +64,7 @@ def test_h5py_sees_numbers_as_numbers(with_attrs):
         "nan": float("nan"),
     }
     others = {"uneven": [[1], [2, 3]], "inexact": [2**53 + 1, 0.5], "empty": [], "none": None}
-    with_attrs(U, numbers | others | {"text": "é"}, ("y", "x"))
+    with_attrs(U, numbers | others | {"text": "é", "texts": ["a", "bé"]}, ("y", "x"))
     with h5py.File(PATH) as file:
         for attrs in (file.attrs, file["u"].attrs):
             for name, value in numbers.items():
@@ -73,6 +73,7 @@ def test_h5py_sees_numbers_as_numbers(with_attrs):
                 *(b"[[1], [2, 3]]", b"[9007199254740993, 0.5]", b"[]", b"null")
             ]
             assert attrs["text"].decode() == "é"
+            assert [text.decode() for text in attrs["texts"]] == ["a", "bé"]
     assert netcdf_dims(PATH) == {"u": ("y", "x")}
 
 
@@ -236,19 +237,59 @@ def test_a_coordinate_that_another_program_adds_is_kept():
 
 
 def test_scales_that_h5py_gave_our_arrays_stay():
-    save({"u": U[:, 0], "v": U, "t": U[:, 1]}, None)
+    save({"u": U[:, 0], "v": U, "t": U[:, 1], "other": U[0]}, None)
     with h5py.File(PATH, "r+") as file:
-        file["t"].make_scale("t")
+        for name in ("t", "other"):
+            file[name].make_scale(name)
         file["u"].dims[0].attach_scale(file["t"])
     with gpuarr.open(PATH, mode="r+") as file:
         file["v"].dims = ("t", "x")
         file.commit()
         file["w"] = file["v"]
         del file["w"]
-    assert netcdf_dims(PATH) == {"u": ("t",), "v": ("t", "x"), "t": ("t",)}
+    assert netcdf_dims(PATH) == {"u": ("t",), "v": ("t", "x"), "t": ("t",), "other": ("other",)}
     with gpuarr.open(PATH, mode="r+") as file:
         del file["t"], file["u"]
-    assert netcdf_dims(PATH) == {"v": ("t", "x")}
+    assert netcdf_dims(PATH) == {"v": ("t", "x"), "other": ("other",)}
+    assert gpuarr.open(PATH)["other"].attrs == {}
+
+
+@pytest.mark.parametrize("count", [1, 9])
+def test_a_scale_that_h5py_adds_is_not_mixed_up_with_ours(count):
+    names = [f"u{n}" for n in range(count)]
+    save(dict.fromkeys(names, U), ("y", "x"))
+    with h5py.File(PATH, "r+") as file:
+        for name in ("a", "xy", "z"):
+            file.create_dataset(name, data=np.arange(7)).make_scale(name)
+    theirs = {name: (name,) for name in ("a", "xy", "z")}
+    assert netcdf_dims(PATH) == dict.fromkeys(names, ("y", "x")) | theirs
+
+
+def test_a_dimension_is_unlimited_only_if_an_array_can_grow_along_it():
+    def unlimited():
+        netcdf_dims(PATH)
+        import netCDF4
+
+        with netCDF4.Dataset(PATH) as file:
+            return {name: dim.isunlimited() for name, dim in file.dimensions.items()}
+
+    save({"u": U}, ("t", "x"))
+    assert unlimited() == {"t": True, "x": False}
+    with gpuarr.open(PATH, mode="r+") as file:
+        del file["u"]
+        put(file, "u", U[:, :2], ("t", "x"))
+        put(file, "v", U, ("t", "y"))
+    assert unlimited() == {"t": True, "x": False, "y": False}
+    with gpuarr.open(PATH, mode="r+") as file:
+        put(file, "w", U[0], "y")
+    assert unlimited() == {"t": True, "x": False, "y": True}
+
+
+def test_a_long_name_gives_dimensions_that_netcdf_can_open():
+    name = "é" * 127
+    save({name: U, "u": U}, {"u": ("y" * 1000, "x")})
+    found = netcdf_dims(PATH)
+    assert found["u"][1] == "x" and len({*found["u"], *found[name]}) == 4
 
 
 @pytest.fixture

@@ -93,7 +93,7 @@ def _is_copy(found: Any, copy: Copy, value: Any) -> bool:
     shown = plain(copy.rstrip(b"\0") if isinstance(copy, bytes) else copy, None)
     if repr(found) == repr(shown):
         return True
-    # Earlier files have numbers in lists, and the largest integers, as text.
+    # Earlier files have lists, and the largest integers, as text.
     was_text = isinstance(value, list) or (isinstance(value, int) and value >= 2**63)
     return was_text and found == json.dumps(value)
 

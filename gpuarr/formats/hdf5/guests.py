@@ -3,6 +3,7 @@
 from collections.abc import Collection, Container, Iterable, Mapping
 
 import h5py
+import numpy as np
 from h5py import h5a, h5ds
 
 from gpuarr.formats.hdf5.attributes import COMPLAINTS
@@ -18,35 +19,41 @@ class Guests:
     It refers to the scale by its address and by its number, so neither may go stale.
     """
 
-    def __init__(
-        self,
-        hdf5: h5py.File,
-        marks: Mapping[str, Marks],
-        scales: Iterable[str],
-        own: Collection[str],
-    ) -> None:
+    def __init__(self, hdf5: h5py.File, marks: Mapping[str, Marks], scales: Iterable[str]) -> None:
         """Make it before anything is deleted."""
         paths = [path for path in scales if path in hdf5]
         found = {path: _find(hdf5, path, marks, len(marks[path].get(USERS, ()))) for path in paths}
         self.axes = {path: axes for path, axes in found.items() if axes}
         self._seen = set(paths)
+        self._numbers: dict[str, int] = {}
+        self._unnumbered: list[str] = []  # scales, as h5py makes them
+        self._has_their_scales = False
         links: list[bytes] = []
         hdf5.id.links.visit(links.append)
-        others = (link for link in links if link.decode(errors="replace") not in own)
-        self._numbers: dict[str, int] = {}
-        self._has_their_scales = False
-        for link in (*map(str.encode, paths), *others):
-            is_hard = hdf5.id.links.get_info(link).type == h5py.h5l.TYPE_HARD
-            if is_hard and h5a.exists(hdf5.id, NUMBER.encode(), obj_name=link):
-                self._numbers[link.decode(errors="replace")] = int(hdf5[link].attrs[NUMBER])
-                self._has_their_scales |= DTYPE_ATTRIBUTE not in hdf5[link].attrs
+        for link in links:
+            name = link.decode(errors="replace")
+            is_only_a_user = name in marks and name not in self._seen
+            if is_only_a_user or hdf5.id.links.get_info(link).type != h5py.h5l.TYPE_HARD:
+                continue
+            if h5a.exists(hdf5.id, NUMBER.encode(), obj_name=link):
+                attrs = hdf5[link].attrs
+                self._numbers[name] = int(attrs[NUMBER])
+                self._has_their_scales |= name not in marks or DTYPE_ATTRIBUTE not in attrs
+            elif h5a.exists(hdf5.id, b"CLASS", obj_name=link):
+                self._unnumbered.append(name)
         self._next_number = 1 + max(self._numbers.values(), default=-1)
 
-    def renumber(self, scales: Iterable[str]) -> Mapping[str, int]:
+    def renumber(self, hdf5: h5py.File, scales: Collection[str]) -> Mapping[str, int]:
         """Without gaps, as some readers expect, unless another program relies on the numbers."""
         if not (self._has_their_scales or any(self.axes.values())):
             self._numbers, self._next_number = {}, 0
-        return self.numbers(scales)
+        numbers = self.numbers(scales)
+        # NetCDF would count off a scale that has no number, and mix it up with one of ours.
+        for path in self._unnumbered if scales else ():
+            if path not in scales and getattr(hdf5.get(path), "is_scale", False):
+                hdf5[path].attrs[NUMBER] = np.int32(self.numbers([path])[path])
+                self._has_their_scales = True
+        return numbers
 
     def numbers(self, scales: Iterable[str]) -> Mapping[str, int]:
         for path in scales:

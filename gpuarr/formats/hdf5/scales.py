@@ -5,10 +5,11 @@ and otherwise a *bare* one, which has the dimension's length and no values.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuarr import _native
 from gpuarr.engines.spec import ArraySpec, Compression
 from gpuarr.formats.hdf5.structures.attributes import c_string
 from gpuarr.formats.labels import Labels, Scales, axis_coordinates, beside, in_sight_of
@@ -20,8 +21,14 @@ SCALES, USERS = "DIMENSION_LIST", "REFERENCE_LIST"
 NUMBER = "_Netcdf4Dimid"
 RESERVED_ATTRS = (SCALES, USERS, NUMBER, "_Netcdf4Coordinates")
 BARE_NAME = b"This is a netCDF dimension but not a netCDF variable."
+_MOST_NAME_BYTES = 240  # NetCDF cannot open a file with a name of over 256
 
 Marks = dict[str, Any]  # the attributes that a dataset has for the scales' sake
+
+
+class Bare(NamedTuple):
+    length: int
+    is_unlimited: bool
 
 
 def dense_shapes(manifest: Manifest) -> dict[str, Shape]:
@@ -53,7 +60,7 @@ def plan_scales(
     chosen = {name: name for name in lengths}  # by the path that the dimension would have
 
     def add_bare(array: str, leaf: str, length: int) -> str:
-        path = beside(array, leaf.replace("/", "_"))
+        path = beside(array, _shortened(leaf.replace("/", "_")))
         while leaf == "." or path in scales or path in shapes or not is_free(path, length):
             path, leaf = path + "_", ""
         scales[path], lengths[path] = [], length
@@ -113,16 +120,27 @@ def marks_for(
     return marks
 
 
-def lengths_of(scales: Scales, shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """Of the bare ones."""
-    firsts = {path: users[0] for path, users in scales.items() if path not in shapes}
-    return {path: shapes[name][axis] for path, (name, axis) in firsts.items()}
+def describe_bare(scales: Scales, shapes: Mapping[str, Shape]) -> dict[str, Bare]:
+    """Only an array's first axis can grow, and NetCDF has no fixed dimension of length 0."""
+    found = {}
+    for path, users in scales.items():
+        if path not in shapes:
+            length = shapes[users[0][0]][users[0][1]]
+            found[path] = Bare(length, not length or any(axis == 0 for _, axis in users))
+    return found
 
 
 def bare_spec(path: str, length: int) -> ArraySpec:
-    """No chunk of it is ever written, and it needs no plug-in."""
+    """Of an unlimited one. No chunk of it is ever written, and it needs no plug-in."""
     shape, chunks, how = (length,), (1024,), Compression("gzip", 1)
     return ArraySpec(path, np.dtype("<f4"), shape, "deflate", chunks, chunks, how, 0)
+
+
+def _shortened(leaf: str) -> str:
+    text = leaf.encode()
+    if len(text) <= _MOST_NAME_BYTES:
+        return leaf
+    return f"{text[:_MOST_NAME_BYTES].decode(errors='ignore')}_{_native.crc32c(text):08x}"
 
 
 def _group(name: str) -> str:

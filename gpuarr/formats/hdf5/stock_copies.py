@@ -35,12 +35,6 @@ def group_copies(manifest: Manifest) -> dict[str, dict[str, Copy]]:
 def array_copies(attrs: Attrs, dtype: np.dtype | None) -> dict[str, Copy]:
     """Without those that stock readers would take for part of a dimension scale."""
     copies = file_copies(attrs.without(RESERVED_ATTRS))
-    for name in copies:
-        if isinstance(attrs[name], list) and {type(item) for item in attrs[name]} == {str}:
-            texts = [text.encode(errors="replace") for text in attrs[name]]
-            width = max(2, *map(len, texts))
-            if width * len(texts) <= _MOST_PADDED_BYTES:
-                copies[name] = np.array(texts, f"S{width}")
     if attrs.get("CLASS") == "DIMENSION_SCALE":
         del copies["CLASS"]
     if "_FillValue" in copies and dtype is not None:
@@ -58,6 +52,11 @@ def _copy(value: Any, typed: Any) -> Copy:
     """Numbers are numbers, text is text, and all else is JSON."""
     if isinstance(value, str):
         return bytes(typed) if isinstance(typed, bytes) else value.encode(errors="replace")
+    if isinstance(value, list) and {type(item) for item in value} == {str}:
+        texts = [text.encode(errors="replace") for text in value]
+        width = max(2, *map(len, texts))
+        if width * len(texts) <= _MOST_PADDED_BYTES:
+            return np.array(texts, f"S{width}")
     numbers = np.asarray(typed) if isinstance(typed, np.generic | np.ndarray) else _numbers(value)
     if numbers is None or numbers.dtype.kind not in "biuf":
         return json.dumps(value).encode()

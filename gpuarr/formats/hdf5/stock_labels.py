@@ -6,19 +6,20 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5a, h5o
+from h5py import h5a, h5o, h5r
 
 from gpuarr.formats.arrays import Attrs
-from gpuarr.formats.hdf5.attributes import change_attrs, name_in, with_edits
+from gpuarr.formats.hdf5.attributes import change_attrs, name_in, with_edits, write_text
 from gpuarr.formats.hdf5.declaration import create_dataset
 from gpuarr.formats.hdf5.guests import Guests
 from gpuarr.formats.hdf5.scales import (
     SCALES,
     USERS,
+    Bare,
     Marks,
     bare_spec,
     dense_shapes,
-    lengths_of,
+    describe_bare,
     marks_for,
     plan_scales,
 )
@@ -38,11 +39,13 @@ class StockLabels:
         self.copied = dict(manifest.labels)  # with any changes by other programs that were read
         self._scales, self._bare = manifest.scales, manifest.bare_scales
         self._marks = marks_for(self._scales, self._bare)
+        self._made: dict[str, Bare] = {}  # the bare scales that are known to be in the file
         self._shapes: dict[str, Shape] = {}
         self._dtypes: dict[str, np.dtype] = {}
         self._sparse: set[str] = set()
         self._gone: set[str] = set()  # since the last commit, so references to them are stale
         self._found_guests: Guests | None = None
+        self._planned_for: object = None  # the dims and shapes that the scales were last made for
         self.take_in(manifest)
 
     def take_in(self, more: Manifest) -> None:
@@ -95,8 +98,24 @@ class StockLabels:
 
     def update(self, hdf5: h5py.File, labels: Mapping[str, Labels]) -> Scales:
         """Make the file show these. Returns the scales that it then has."""
-        if not (labels or self.copied or self._scales):
-            return {}
+        dims = {name: each.dims for name, each in labels.items() if each.dims}
+        marks = self._marks
+        if (dims or self._scales) and (self._gone or self._planned_for != (dims, self._shapes)):
+            marks = self._update_scales(hdf5, labels)
+            self._planned_for = dims, dict(self._shapes)
+        names = {**self.copied, **labels, **({} if marks is self._marks else self._marks | marks)}
+        for name in names:
+            old, new = self._marks.get(name, {}), marks.get(name, {})
+            is_same = marks is self._marks or self._are_current(old, new)
+            if not (is_same and self.copied.get(name) is labels.get(name)):
+                self._update_one(hdf5, name, labels, old, new)
+        for path in self._gone:
+            self._guests(hdf5).attach(hdf5, path, path in self._scales)
+        self.copied, self._marks, self._gone = dict(labels), marks, set()
+        return self._scales
+
+    def _update_scales(self, hdf5: h5py.File, labels: Mapping[str, Labels]) -> dict[str, Marks]:
+        """Create and delete the bare ones. Returns the marks that all datasets must then get."""
         guests = self._guests(hdf5)
         scales = plan_scales(
             self._shapes,
@@ -104,23 +123,15 @@ class StockLabels:
             partial(self._is_free, hdf5),
             partial(self._has_their_scales, hdf5),
         )
-        bare = lengths_of(scales, self._shapes)
+        bare = describe_bare(scales, self._shapes)
         for path, axes in guests.axes.items():  # a dimension stays while a guest has it
             if axes and path not in scales and (path not in hdf5 or self.is_bare(hdf5, path)):
-                scales[path], bare[path] = [], hdf5[axes[0][0]].shape[axes[0][1]]
+                scales[path], bare[path] = [], Bare(hdf5[axes[0][0]].shape[axes[0][1]], False)
         self._update_bare(hdf5, bare)
-        marks = marks_for(scales, bare, guests.renumber(scales))
+        marks = marks_for(scales, bare, guests.renumber(hdf5, scales))
         guests.follow(hdf5, scales, marks)
-        for name in {**self.copied, **labels, **self._marks, **marks}:
-            old_marks, new_marks = self._marks.get(name, {}), marks.get(name, {})
-            is_same = self._are_current(old_marks, new_marks)
-            if not (is_same and self.copied.get(name) is labels.get(name)):
-                self._update_one(hdf5, name, labels, old_marks, new_marks)
-        for path in self._gone:
-            guests.attach(hdf5, path, path in scales)
-        self.copied, self._scales, self._bare, self._marks = dict(labels), scales, set(bare), marks
-        self._gone = set()
-        return scales
+        self._scales, self._bare = scales, set(bare)
+        return marks
 
     def _copies(self, name: str, labels: Mapping[str, Labels]) -> dict[str, Copy]:
         if name not in labels:
@@ -141,24 +152,39 @@ class StockLabels:
         """Whether another program has attached any to an array, or made it one."""
         return name not in self._marks and (SCALES in hdf5[name].attrs or hdf5[name].is_scale)
 
-    def _update_bare(self, hdf5: h5py.File, lengths: Mapping[str, int]) -> None:
-        for path in self._bare - lengths.keys():
+    def _update_bare(self, hdf5: h5py.File, wanted: Mapping[str, Bare]) -> None:
+        for path in self._bare - wanted.keys():
             if self.is_bare(hdf5, path):
                 self._delete_bare(hdf5, path)
             elif path not in hdf5 or path in self._shapes:  # another program deleted it
                 self._marks.pop(path, None)
                 self._gone.add(path)
-        for path, length in lengths.items():
-            if path not in hdf5:
-                create_dataset(hdf5.id, bare_spec(path, length))
-                self._marks.pop(path, None)
-                self._gone.add(path)
-            elif hdf5[path].shape != (length,):
-                hdf5[path].id.set_extent((length,))
+        for path, bare in wanted.items():
+            if self._made.get(path) != bare:
+                self._fit_bare(hdf5, path, bare)
+        self._made = dict(wanted)
+
+    def _fit_bare(self, hdf5: h5py.File, path: str, bare: Bare) -> None:
+        if self.is_bare(hdf5, path):
+            scale = hdf5[path]
+            if scale.maxshape == (None,):
+                scale.id.set_extent((bare.length,))
+            elif bare.is_unlimited or len(scale) != bare.length:
+                self._delete_bare(hdf5, path)
+        if path in hdf5:
+            return
+        if bare.is_unlimited:
+            create_dataset(hdf5.id, bare_spec(path, bare.length))
+        else:
+            scale = hdf5.create_dataset(path, (bare.length,), "<f4", track_times=False)
+            write_text(scale.id, DTYPE_ATTRIBUTE, b"float32")
+        self._marks.pop(path, None)
+        self._gone.add(path)
 
     def _delete_bare(self, hdf5: h5py.File, path: str) -> None:
         self._unlink(hdf5, path)
         self._bare.remove(path)
+        self._made.pop(path, None)
         del hdf5[path]
 
     def _unlink(self, hdf5: h5py.File, name: str) -> None:
@@ -169,7 +195,7 @@ class StockLabels:
 
     def _guests(self, hdf5: h5py.File) -> Guests:
         if self._found_guests is None:
-            self._found_guests = found = Guests(hdf5, self._marks, self._scales, self._dtypes)
+            self._found_guests = found = Guests(hdf5, self._marks, self._scales)
             self._marks = marks_for(self._scales, self._bare, found.numbers(self._scales))
         return self._found_guests
 
@@ -192,7 +218,8 @@ class StockLabels:
             after.pop(key, None)
             if key in old or key in new:
                 self._update_references(hdf5, name, key, old, new)
-        is_theirs = name in self._bare and DTYPE_ATTRIBUTE not in owner.attrs
+        # Another program's coordinate, in the place of a bare scale.
+        is_theirs = (old or new) and DTYPE_ATTRIBUTE not in owner.attrs
         if not is_theirs:
             change_attrs(owner, before, after)
 
@@ -206,13 +233,18 @@ class StockLabels:
         if key in owner.attrs:
             h5a.delete(owner.id, key.encode())
         if key == USERS and (key in new or guests):
-            users = [(hdf5[user].ref, axis) for user, axis in (*new.get(key, ()), *guests)]
+            users = [(_reference(hdf5, user), axis) for user, axis in (*new.get(key, ()), *guests)]
             owner.attrs.create(key, np.array(users, _USER))
         elif key in new:
             scales: Any = np.empty(len(new[key]), h5py.vlen_dtype(h5py.ref_dtype))
             for axis, path in enumerate(new[key]):
-                scales[axis] = np.array([hdf5[path].ref], h5py.ref_dtype)
+                scales[axis] = np.array([_reference(hdf5, path)], h5py.ref_dtype)
             owner.attrs.create(key, scales)
+
+
+def _reference(hdf5: h5py.File, name: str) -> h5py.Reference:
+    """Much quicker than through h5py's `Dataset`."""
+    return h5r.create(hdf5.id, name.encode(), h5r.OBJECT)
 
 
 def follow_scales(hdf5: h5py.File, name: str) -> None:

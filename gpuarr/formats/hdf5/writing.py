@@ -1,6 +1,5 @@
 """Writing a new HDF5 file: the chunks as they come, and then the structures that list them."""
 
-import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,13 +16,13 @@ from gpuarr.formats.hdf5.scales import (
     USERS,
     bare_spec,
     dense_shapes,
-    lengths_of,
+    describe_bare,
     marks_for,
     plan_scales,
 )
 from gpuarr.formats.hdf5.stock_copies import array_copies, group_copies, sparse_marks
 from gpuarr.formats.hdf5.structures.attributes import Value
-from gpuarr.formats.hdf5.structures.datasets import write_dataset
+from gpuarr.formats.hdf5.structures.datasets import write_dataset, write_empty_dataset
 from gpuarr.formats.hdf5.structures.groups import write_groups
 from gpuarr.formats.hdf5.structures.headers import Output
 from gpuarr.formats.hdf5.structures.references import ScaleLists, user_list
@@ -75,7 +74,10 @@ class Hdf5Builder:
         if manifest.attrs:
             attributes |= {group: dict(copies) for group, copies in group_copies(manifest).items()}
         attributes[""] = {MANIFEST_NAME: manifest.encode(), **attributes.get("", {})}
-        self._out.finish(write_groups(self._out, datasets, attributes, manifest.attr_groups))
+        # NetCDF must meet our numbered scales before any that another program adds without one.
+        in_order = bool(manifest.scales)
+        root = write_groups(self._out, datasets, attributes, manifest.attr_groups, in_order)
+        self._out.finish(root)
         footer.write_index(self._storage, manifest, self._places)
 
     def _write_datasets(self, manifest: Manifest, attributes: Attributes) -> dict[str, int]:
@@ -87,8 +89,8 @@ class Hdf5Builder:
                 spec.name: self._write_dataset(spec, attributes.get(spec.name, {}))
                 for spec in specs
             }
-        bare = lengths_of(manifest.scales, dense_shapes(manifest))
-        specs += itertools.starmap(bare_spec, bare.items())
+        bare = describe_bare(manifest.scales, dense_shapes(manifest))
+        specs += (bare_spec(path, each.length) for path, each in bare.items())
         marks = marks_for(manifest.scales, bare)
         lists = ScaleLists(self._out, sum(len(each.get(SCALES, ())) for each in marks.values()))
         # A scale holds the addresses of the datasets that use it, so it comes after them.
@@ -98,7 +100,10 @@ class Hdf5Builder:
                 attrs[SCALES] = lists.add(marks[spec.name][SCALES])
             if USERS in attrs:
                 attrs[USERS] = user_list(marks[spec.name][USERS], addresses)
-            addresses[spec.name] = self._write_dataset(spec, attrs)
+            if spec.name in bare and not bare[spec.name].is_unlimited:
+                addresses[spec.name] = write_empty_dataset(self._out, spec.shape[0], attrs)
+            else:
+                addresses[spec.name] = self._write_dataset(spec, attrs)
         lists.finish(addresses)
         return addresses
 

@@ -77,6 +77,20 @@ def write_dataset(
     return out.write(object_header(messages + message(_LAYOUT, layout)))
 
 
+def write_empty_dataset(out: Output, length: int, attrs: Mapping[str, Value]) -> int:
+    """A flat one that cannot grow, and takes no room for its values. Returns the address."""
+    dtype = np.dtype("<f4")
+    typed, dtype_name = _describe_dtype(dtype, repr(dtype))
+    messages = [
+        message(_SPACE, struct.pack("<4BQ", 2, 1, 0, 1, length)),
+        message(_FILL, b"\3\x0a", _CONSTANT),
+        typed,
+        write_attributes(out, {DTYPE_ATTRIBUTE: dtype_name, **attrs}),
+        message(_LAYOUT, struct.pack("<BB2Q", 3, 1, UNDEFINED, length * dtype.itemsize)),
+    ]
+    return out.write(object_header(b"".join(messages)))
+
+
 @shared
 def _description(spec: ArraySpec) -> tuple[bytes, bytes, bytes]:
     """The other messages, the layout's up to its address, and the dtype's name."""

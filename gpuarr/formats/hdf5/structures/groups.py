@@ -11,6 +11,7 @@ from gpuarr.formats.hdf5.structures.heaps import LINKS_BY_NAME, Heap, write_tree
 
 _LINK_INFO, _LINK, _GROUP_INFO = 0x02, 0x06, 0x0A
 _MOST_LINKS_IN_HEADER, _ID_BYTES = 8, 7
+_UTF8 = 1
 
 
 def write_groups(
@@ -18,6 +19,7 @@ def write_groups(
     objects: Mapping[str, int],
     attributes: Mapping[str, Mapping[str, Value]],
     more_groups: Iterable[str] = (),  # which may hold no object
+    in_order: bool = False,  # whether groups record the order of their links
 ) -> int:
     """Link each address under its path. Returns the address of the root, whose path is ""."""
     root: dict[str, Any] = {}
@@ -39,16 +41,20 @@ def write_groups(
         groups += ((parent[name], key, f"{path}/{key}") for key in inner)
     for parent, name, path in reversed(groups):
         its_attributes = write_attributes(out, attributes.get(path[1:], {}))
-        parent[name] = address = _write_group(out, parent[name], its_attributes)
+        parent[name] = address = _write_group(out, parent[name], its_attributes, in_order)
     return address
 
 
-def _write_group(out: Output, members: Mapping[str, int], attributes: bytes) -> int:
+def _write_group(out: Output, members: Mapping[str, int], attributes: bytes, in_order: bool) -> int:
     names = [name.encode() for name in members]
-    # Its version; flags for a two-byte length and a character set; and that set, UTF-8.
+    # A link's version, flags for a two-byte length and a character set, and any place in the order.
+    info, starts = bytes(2), [b"\1\x11"] * len(names)
+    if in_order:
+        info = struct.pack("<xBQ", 1, len(names))
+        starts = [struct.pack("<BBQ", 1, 0x15, place) for place in range(len(names))]
     links = [
-        struct.pack(f"<BBBH{len(name)}sQ", 1, 0x11, 1, len(name), name, address)
-        for name, address in zip(names, members.values(), strict=True)
+        start + struct.pack(f"<BH{len(name)}sQ", _UTF8, len(name), name, address)
+        for start, name, address in zip(starts, names, members.values(), strict=True)
     ]
     heap = tree = UNDEFINED
     if len(links) > _MOST_LINKS_IN_HEADER:
@@ -56,6 +62,7 @@ def _write_group(out: Output, members: Mapping[str, int], attributes: bytes) -> 
         ordered = sorted(zip(map(_native.lookup3, names), names, ids, strict=True))
         records = [key.to_bytes(4, "little") + found for key, _, found in ordered]
         tree, links = write_tree(out, LINKS_BY_NAME, records), []
-    facts = message(_LINK_INFO, struct.pack("<2x2Q", heap, tree)) + message(_GROUP_INFO, bytes(2))
+    info += struct.pack("<2Q", heap, tree)
+    facts = message(_LINK_INFO, info) + message(_GROUP_INFO, bytes(2))
     listed = b"".join(message(_LINK, link) for link in links)
     return out.write(object_header(facts + listed + attributes))
