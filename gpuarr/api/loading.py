@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuarr.devices import host, intake
-from gpuarr.devices.memory import Addressable, place_of
 from gpuarr.devices.placement import Placement
 from gpuarr.errors import CorruptFileError, GpuarrError, naming
-from gpuarr.formats.arrays import IF_REWRITTEN, StoredArray
+from gpuarr.formats.arrays import IF_REWRITTEN
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.kinds.foreign_sparse import with_sparse, with_sparse_groups
 from gpuarr.kinds.opening import AnyArray, OpenFile, omissions_of, open_stored, warn_of
@@ -18,9 +17,9 @@ from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
 from gpuarr.layout.indexing import whole
 from gpuarr.pipeline.call import Call, Progress, Settings
-from gpuarr.reading.outputs import fill_all
+from gpuarr.reading.outputs import Targets, fill_all, place_of_target
 from gpuarr.reading.ragged import place_for, read_rows
-from gpuarr.reading.results import Pending, Results, check_out
+from gpuarr.reading.results import Pending, Results
 from gpuarr.reading.sparse import can_be_sparse, read_whole
 from gpuarr.reading.verifying import find_damage
 from gpuarr.storage.location import Where, locate
@@ -53,7 +52,7 @@ def load(
             the current GPU if there is one.
         name: Read only this array, or a list of them as a dict.
         out: An array of the right shape and dtype to fill and return, or a mapping of names to
-            such arrays, such as a model's `state_dict()`.
+            such arrays, such as a model's `state_dict()`. A DTensor takes this rank's part.
         framework: "torch" or "jax" for that library's arrays, rather than CuPy's or NumPy's.
         sparse: True gives matrices as SciPy's, CuPy's or PyTorch's sparse ones, and False as dense
             arrays. By default they come as they were saved.
@@ -82,7 +81,7 @@ def load(
         if name is None and names is None:
             only = file.main
         as_dict = names is not None or (only is None and not file.lone)
-        targets: dict[Any, Addressable] = {}
+        targets: dict[Any, Any] = {}
         tied: Mapping[str, str] = {}
         if names is None:
             arrays = _get_all(file) if only is None else {only: file.get(only)}
@@ -98,18 +97,20 @@ def load(
                 raise ValueError(
                     f"out= is one array: pick one of {list(arrays)} with name=, or give a mapping"
                 )
-            targets = dict.fromkeys(arrays, intake.writable(out))
+            targets = dict.fromkeys(arrays, out)
         as_sparse = {key for key, array in arrays.items() if _comes_sparse(array, sparse, as_dict)}
         if out is not None and as_sparse:
             raise ValueError("out= is dense, so a sparse matrix fills it only with sparse=False")
-        pairs = [_pair(arrays[key], target, placement, as_dict) for key, target in targets.items()]
-        total = sum(
-            _bytes_read(a) if key in as_sparse else a.raw_bytes for key, a in arrays.items()
+        paired = _paired(arrays, targets, placement, as_dict)
+        total = paired.raw_bytes + sum(
+            _bytes_read(array) if key in as_sparse else array.raw_bytes
+            for key, array in arrays.items()
+            if key not in targets
         )
         with Call(settings, progress, total, "loading") as call:
             results = Results(call)
             if out is not None:
-                fill_all(pairs, results)
+                fill_all(paired.pairs, results)
                 return out if names is None else {key: out[key] for key in names}
             assert placement is not None
             pending = _plan_all(arrays, as_sparse, placement, as_dict, results)
@@ -174,27 +175,33 @@ def _listed(name: Any, out: Any) -> list[str] | None:
     return names
 
 
-def _targets(file: OpenFile, out: dict[str, Any]) -> dict[str, Addressable]:
+def _targets(file: OpenFile, out: dict[str, Any]) -> dict[str, Any]:
     """Without the names that the file lacks, where they are tied to one that it has."""
-    targets = {}
     for key, value in out.items():
         if intake.is_mapping(value):
             raise TypeError(f"out[{key!r}] is a nested mapping: use gpuarr.checkpoint.load")
+    held = {key for key in out if file.holds(key)}
+    if len(held) == len(out):
+        return out
+    places = {}
+    for key, value in out.items():
         with naming(key.__repr__):
-            targets[key] = intake.writable(value)
-    held = {key for key in targets if file.holds(key)}
-    filled = {place_of(targets[key]) for key in held} if len(held) < len(targets) else set()
-    return {key: to for key, to in targets.items() if key in held or place_of(to) not in filled}
+            places[key] = place_of_target(value)
+    filled = {places[key] for key in held}
+    return {key: value for key, value in out.items() if key in held or places[key] not in filled}
 
 
-def _pair(
-    array: AnyArray, target: Addressable, named: Placement | None, among_others: bool
-) -> tuple[StoredArray, Addressable]:
-    if isinstance(array, StoredRagged):
-        raise ValueError(f"{array.name!r} is ragged, so it loads as a list: drop out=")
-    with naming(array.name.__repr__) if among_others else contextlib.nullcontext():
-        check_out(target, array, array.shape, named)
-    return array, target
+def _paired(
+    arrays: dict[str, AnyArray], out: dict[str, Any], named: Placement | None, among_others: bool
+) -> Targets:
+    targets = Targets(named)
+    for key, value in out.items():
+        array = arrays[key]
+        if isinstance(array, StoredRagged):
+            raise ValueError(f"{array.name!r} is ragged, so it loads as a list: drop out=")
+        with naming(key.__repr__) if among_others else contextlib.nullcontext():
+            targets.add(array, value)
+    return targets
 
 
 def _get_all(file: OpenFile) -> dict[str, AnyArray]:
