@@ -35,7 +35,9 @@ from gpuarr.layout.grid import (
     Box,
     Grid,
     Shape,
+    box_shape,
     is_volume,
+    slabs,
     trim_to_blocks,
 )
 from gpuarr.layout.selection import everything, from_box
@@ -263,8 +265,11 @@ def _chunks_to_read_once(source: LazyArray) -> Shape | None:
     )
     lead = grid.lead_axis
     band = grid.chunks[lead] * math.prod(grid.shape[lead + 1 :]) * grid.item_bytes
-    if not grid.chunk_bytes <= BAND_BYTES < band:
+    if band <= max(BAND_BYTES, grid.chunk_bytes):
         return None
+    if grid.chunk_bytes > BAND_BYTES:  # as Dask writes them. Each band then lies within one.
+        part = next(slabs(grid.chunks, grid.item_bytes, CHUNK_BYTES))
+        return trim_to_blocks(grid.shape, box_shape(part), grid.item_bytes)
     if is_volume(grid.shape, grid.item_bytes):
         sides = zip(grid.shape, grid.chunks, strict=True)
         grid = replace(grid, shape=tuple(n * max(1, size // BOX_PARTS // n) for size, n in sides))

@@ -113,3 +113,18 @@ def test_a_source_chunked_by_column_is_read_once(tmp_path, monkeypatch):
     gpuarr.save(source, tmp_path / "out.h5")
     assert {box[0].stop - box[0].start for box in boxes} == {8000} and len(boxes) > 1
     assert np.array_equal(gpuarr.load(tmp_path / "out.h5", "cpu"), values)
+
+
+def test_chunks_larger_than_a_band_are_not_decoded_again_for_each_row(tmp_path, monkeypatch):
+    for module in ("api.planning", "pipeline.write"):
+        monkeypatch.setattr(f"gpuarr.{module}.BAND_BYTES", 2 << 20)
+    monkeypatch.setattr("gpuarr.api.planning.CHUNK_BYTES", 1 << 18)
+    values = np.broadcast_to(np.arange(8192, dtype="f4"), (16, 64, 8192))
+    source = on_disk("h5py", tmp_path, values, (16, 64, 1024))
+    boxes, real = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(
+        h5py.Dataset, "__getitem__", lambda d, box: boxes.append(box) or real(d, box)
+    )
+    gpuarr.save(source, tmp_path / "out.h5")
+    assert [box[2].stop - box[2].start for box in boxes] == [1024] * 16  # two for each chunk
+    assert np.array_equal(gpuarr.load(tmp_path / "out.h5", "cpu"), values)
