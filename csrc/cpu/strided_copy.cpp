@@ -18,7 +18,7 @@ constexpr size_t kVectorBytes = 16;
 constexpr size_t kLongestSide = 128;
 constexpr i64 kStretchItems = 512;
 constexpr size_t kRunStep = 2 * kVectorBytes, kShortRunBytes = 2048;
-constexpr size_t kAheadBytes = 8192;
+constexpr size_t kAheadBytes = 4096;
 
 // A tile goes across the target's fastest axes and down the source's. It fits in the first cache.
 constexpr size_t tile_side(size_t item_bytes) {
@@ -217,30 +217,44 @@ void copy_stretches(const u8* source, u8* target, const CopyAxis along, const Co
   } while (walk.step());
 }
 
+// Copies `count` runs, and asks for as many from `later` on. A run takes `Steps` steps of
+// kRunStep, the last of which overlaps the one before. 0 stands for any number.
+template <size_t Steps>
+void copy_runs(const u8* from, u8* to, const CopyAxis rows, i64 count, size_t size, const u8* later,
+               i64 later_stride) {
+  const size_t steps = Steps ? Steps : divide_up(size, kRunStep);
+  for (; count--; from += rows.source_stride, to += rows.target_stride, later += later_stride) {
+#pragma GCC unroll 8
+    for (size_t at = 0; at < (steps - 1) * kRunStep; at += kRunStep) {
+      if (at % kLineBytes == 0) __builtin_prefetch(later + at, 0, 2);
+      std::memcpy(to + at, from + at, kRunStep);
+    }
+    __builtin_prefetch(later + size - 1, 0, 2);
+    std::memcpy(to + size - kRunStep, from + size - kRunStep, kRunStep);
+  }
+}
+
 // Runs of at least kRunStep bytes, as the rows of a box are. They end before hardware would learn
-// to prefetch them, so this asks for later ones as it goes, on whichever side has gaps.
+// to prefetch them, so this asks for later ones as it goes, on the side that has the wider gaps.
 void copy_short_runs(const u8* source, u8* target, const Axes& axes, size_t size) {
+  constexpr decltype(&copy_runs<0>) kBySteps[] = {copy_runs<0>, copy_runs<1>, copy_runs<2>,
+                                                  copy_runs<3>, copy_runs<4>, copy_runs<5>,
+                                                  copy_runs<6>, copy_runs<7>, copy_runs<8>};
+  const size_t steps = divide_up(size, kRunStep);
+  const auto copy = kBySteps[steps < std::size(kBySteps) ? steps : 0];
   const CopyAxis rows = axes[0];
+  const bool gathers = std::abs(rows.source_stride) > std::abs(rows.target_stride);
+  const i64 stride = gathers ? rows.source_stride : rows.target_stride;
+  const i64 ahead = std::min(rows.length, i64(kAheadBytes / size)), before = rows.length - ahead;
   const Axes outer(axes.begin() + 1, axes.end());
-  const i64 ahead = std::min(rows.length, i64(kAheadBytes / size));
   Walk walk(outer);
   for (bool more = true; more;) {
     const u8* const from = source + walk.source;
     u8* const to = target + walk.target;
+    copy(from, to, rows, before, size, (gathers ? from : to) + ahead * stride, stride);
     more = walk.step();
-    for (i64 row = 0; row < rows.length; row++) {
-      const bool wraps = row + ahead >= rows.length;
-      const i64 later = row + ahead - (wraps ? rows.length : 0);
-      if (rows.source_stride != i64(size))
-        prefetch((wraps ? source + walk.source : from) + later * rows.source_stride, size);
-      if (rows.target_stride != i64(size))
-        prefetch((wraps ? target + walk.target : to) + later * rows.target_stride, size);
-      const u8* const in = from + row * rows.source_stride;
-      u8* const out = to + row * rows.target_stride;
-      for (size_t at = 0; at + kRunStep < size; at += kRunStep)
-        std::memcpy(out + at, in + at, kRunStep);
-      std::memcpy(out + size - kRunStep, in + size - kRunStep, kRunStep);
-    }
+    copy(from + before * rows.source_stride, to + before * rows.target_stride, rows, ahead, size,
+         gathers ? source + walk.source : target + walk.target, stride);
   }
 }
 
