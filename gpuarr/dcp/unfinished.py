@@ -1,31 +1,41 @@
-"""Removing what a failed save wrote.
+"""The saves that this process has started, and not seen to their end.
 
-When another rank fails, torch tells the coordinator's Writer nothing. But one thread runs a save
-from start to end, so it is over once that thread starts another or ends, or the process does.
+torch tells a Writer nothing when a save fails, and tells only the coordinator's when it succeeds.
+But one thread runs a save from start to end, so it is over once that thread starts another or ends.
 """
 
 import atexit
+import itertools
 import os
 import threading
 
+from gpuarr.dcp.planning import Layout
 from gpuarr.kinds.sharded.writing import AnyShardedSave
 
-_saves: dict[AnyShardedSave, tuple[int, threading.Thread]] = {}
+_ASYNC_THREAD = "AsyncCheckpointExecutor"  # async_save starts one for each call
+
+_saves: dict[tuple[int, threading.Thread], tuple[AnyShardedSave, Layout]] = {}
 
 
-def add(save: AnyShardedSave) -> None:
-    _abandon_those_that_are_over()
-    _saves[save] = os.getpid(), threading.current_thread()
+def add(save: AnyShardedSave, layout: Layout) -> None:
+    _saves[os.getpid(), threading.current_thread()] = save, layout
 
 
-def discard(save: AnyShardedSave) -> None:
-    _saves.pop(save, None)
+def take() -> tuple[AnyShardedSave, Layout]:
+    return _saves.pop((os.getpid(), threading.current_thread()))
+
+
+def wait_for_earlier_ones() -> None:
+    """Two at once would mix their collectives, or could leave the older state in place."""
+    current = threading.current_thread()
+    threads = [each for each in threading.enumerate() if each.name.startswith(_ASYNC_THREAD)]
+    for thread in itertools.takewhile(lambda each: each is not current, threads):
+        thread.join()
 
 
 @atexit.register
-def _abandon_those_that_are_over() -> None:
-    for save, (process, thread) in list(_saves.items()):
+def abandon_those_that_failed() -> None:
+    for process, thread in list(_saves):
         is_over = thread is threading.current_thread() or not thread.is_alive()
         if is_over and process == os.getpid():
-            discard(save)
-            save.abandon()
+            _saves.pop((process, thread))[0].abandon()

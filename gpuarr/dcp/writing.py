@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -73,17 +72,18 @@ class Writer(StorageWriter):
         self._chunks, self._attrs = chunks, check_attrs(attrs)
         self._storage = StorageOptions(storage_options)
         self._path: Any = None
-        # On the coordinator, by thread, since async_save may be given one Writer twice.
-        self._started: dict[int, tuple[AnyShardedSave, Layout]] = {}
-        self.reset(path)  # type: ignore[arg-type]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_started": {}}  # async_save can send it to a process of its own
+        if path is not None:
+            self._aim_at(path)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None:
-            self._path = sharded_target(self._storage.locate(checkpoint_id))
-            self._job()  # so that a bad option shows now
+            unfinished.wait_for_earlier_ones()  # which may be using this Writer
+            self._aim_at(checkpoint_id)
+
+    def storage_meta(self) -> None:
+        """A save's first step. It comes before any use of the planner, which saves may share."""
+        unfinished.wait_for_earlier_ones()
+        unfinished.abandon_those_that_failed()
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -95,7 +95,10 @@ class Writer(StorageWriter):
                 "one rank must learn that all have written before it publishes the checkpoint: "
                 "drop use_collectives=False"
             )
-        self._job()
+        job = self._job()
+        # On every rank, since a network file system remembers for a while that one was missing.
+        if isinstance(job.path, str):
+            _make_folders(os.path.dirname(job.path), bool(job.sync))
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
@@ -104,13 +107,10 @@ class Writer(StorageWriter):
         if not all(getattr(plan, "usable", True) for plan in plans):
             raise _no_plan_caching()
         job = self._job()
-        if isinstance(job.path, str):
-            _make_folders(os.path.dirname(job.path), bool(job.sync))
         staged = sharded_save(sharded_target(job.path), job.sync)
         layout = Layout(plans, staged.folder_name, job, self._chunks)
-        unfinished.add(staged)
+        unfinished.add(staged, layout)
         staged.begin()
-        self._started[threading.get_ident()] = staged, layout
         tasks = zip(plans, layout.assignments, strict=True)
         return [replace(plan, storage_data=task) for plan, task in tasks]
 
@@ -123,14 +123,12 @@ class Writer(StorageWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        staged, layout = self._started.pop(threading.get_ident())
+        staged, layout = unfinished.take()
         try:
             self._publish(staged, layout, [result.storage_data for (result,) in results])
         except BaseException:
             staged.abandon()
             raise
-        finally:
-            unfinished.discard(staged)
 
     def _publish(self, staged: AnyShardedSave, layout: Layout, ranks: list[Written]) -> None:
         state, sharded = _state_of(layout, ranks)
@@ -148,6 +146,10 @@ class Writer(StorageWriter):
         }
         with staged.commit(sizes) as file, Call(Settings("cpu")) as call:
             contents.write(file, format, replace(manifest, sharded=sharded), call)
+
+    def _aim_at(self, path: Where) -> None:
+        self._path = sharded_target(self._storage.locate(path))
+        self._job()  # so that a bad option shows now
 
     def _job(self) -> Save:
         if self._path is None:

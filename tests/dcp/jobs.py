@@ -8,6 +8,7 @@ import runpy
 import signal
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import gpuarr
 from gpuarr.dcp import Reader, Writer
@@ -123,7 +125,7 @@ def resume(device, path, torchs_folder):
 
 def _two_layers(device, seed):
     torch.manual_seed(seed)
-    return torch.nn.Sequential(torch.nn.Linear(6, 12), torch.nn.Linear(12, 5)).to(device)
+    return torch.nn.Sequential(torch.nn.Linear(6, 12), torch.nn.Linear(12, 8)).to(device)
 
 
 def save_tensor_parallel(device, path):
@@ -137,8 +139,14 @@ def save_tensor_parallel(device, path):
 
 
 def load_tensor_parallel(device, path):
+    """On four ranks, it is under FSDP2 again."""
     model, plan = _two_layers(device, 1), {"0": RowwiseParallel(), "1": ColwiseParallel()}
-    parallelize_module(model, mesh_of(device), plan, src_data_rank=None)
+    if dist.get_world_size() == 4:
+        mesh = mesh_of(device, 2, 2)
+        parallelize_module(model, mesh["tp"], plan, src_data_rank=None)
+        fully_shard(model, mesh=mesh["dp"])
+    else:
+        parallelize_module(model, mesh_of(device), plan, src_data_rank=None)
     dcp.load(model.state_dict(), storage_reader=Reader(path, **engine_for(device)))
     return parts_of(model.state_dict())
 
@@ -168,11 +176,23 @@ def load_odd(device, path, shape, axes, options=None):
 
 
 def save_in_the_background(device, path):
-    state = _odd_state(device, 0, (), [0])
-    saving = dcp.async_save(state, storage_writer=Writer(path))
+    """The second save starts while the first is under way."""
+    earlier, state = (_odd_state(device, seed, (), [0]) for seed in (1, 0))
+    savings = [dcp.async_save(each, storage_writer=Writer(path)) for each in (earlier, state)]
     for tensor in state.values():
         tensor.to_local().zero_()
-    saving.result()
+    for saving in savings:
+        saving.result()
+
+
+def load_strided(path):
+    """Each rank has two runs of rows, and then the advice is followed."""
+    state = {"x": spread(torch.zeros(8, 2), mesh_of("cpu"), _StridedShard(0, split_factor=2))}
+    with pytest.raises(dcp.CheckpointException, match=r"'x': .*redistribute it"):
+        dcp.load(state, storage_reader=Reader(path))
+    state["x"] = state["x"].redistribute(placements=[Shard(0)])
+    dcp.load(state, storage_reader=Reader(path))
+    return parts_of(state)
 
 
 def load_rows(path, shape):

@@ -21,6 +21,7 @@ _PATIENCE = 240
 class Ranks:
     def __init__(self):
         variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        variables["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that no import starts CUDA
         self._server = subprocess.Popen(
             [sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
@@ -53,7 +54,7 @@ def _be_a_rank(rank, count, job, arguments, folder):
         dist.init_process_group("gloo", meeting, limit, count, rank)
         dist.barrier()
         outcome = job(*arguments), None
-        unfinished._abandon_those_that_are_over()  # the exit hook
+        unfinished.abandon_those_that_failed()  # the exit hook
     except BaseException:
         outcome = None, traceback.format_exc()
     (folder / str(rank)).write_bytes(pickle.dumps(outcome))

@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import shutil
+import threading
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -110,9 +111,18 @@ def test_the_reader_gives_a_one_file_checkpoints_values(path):
 
     gpuarr.checkpoint.save(state(1), path)
     assert_same(load(state(2), path), state(1))
-    with refused("'array' was saved from numpy.*checkpoint.load"):
+    with refused("'array': it was not saved as a dense.*checkpoint.load"):
         load({"array": torch.zeros(2, dtype=torch.int64)}, path)
     assert gpuarr.checkpoint.load(path, name="array", out=torch.zeros(2, dtype=torch.int64)).all()
+
+
+def test_a_sparse_tensor_is_never_left_unfilled(path):
+    gpuarr.checkpoint.save({"x": X.to_sparse()}, path)
+    live = (X * 2).to_sparse()
+    with refused("'x': it was not saved as a dense.*checkpoint.load"):
+        load({"x": live}, path)
+    gpuarr.checkpoint.load(path, out={"x": live})
+    assert live.to_dense().equal(X)
 
 
 def test_the_reader_takes_any_file_of_named_arrays(path):
@@ -194,6 +204,36 @@ def test_one_writer_and_one_reader_serve_many_checkpoint_ids(tmp_path, monkeypat
     for number in (1, 2):
         dcp.load(state, storage_reader=reader, checkpoint_id=f"run/{number}/a.h5")
         assert state["x"].equal(X * number)
+
+
+class Overtaken(dcp.DefaultSavePlanner):
+    """Its first save lets the second one run first, if the Writer allows that."""
+
+    def __init__(self):
+        super().__init__()
+        self.has_begun, self.has_ended = threading.Event(), threading.Event()
+
+    def create_local_plan(self):
+        if not self.has_begun.is_set():
+            self.has_begun.set()
+            self.has_ended.wait(0.2)
+        return super().create_local_plan()
+
+
+@pytest.mark.parametrize("names", ["aa", "ab"])
+@pytest.mark.parametrize("second", [dcp.save, dcp.async_save])
+def test_a_save_waits_for_an_earlier_async_save(tmp_path, names, second):
+    shared = {"storage_writer": Writer(), "planner": Overtaken()}
+    paths = [tmp_path / f"{name}.h5" for name in names]
+    first = dcp.async_save({"x": X}, checkpoint_id=paths[0], **shared)
+    shared["planner"].has_begun.wait()
+    saving = second({"x": X + 1}, checkpoint_id=paths[1], **shared)
+    if second is dcp.async_save:
+        saving.result()
+    shared["planner"].has_ended.set()
+    first.result()
+    for path, expected in dict(zip(paths, (X, X + 1), strict=True)).items():
+        assert_same(gpuarr.checkpoint.load(path), {"x": expected})
 
 
 def test_only_a_pickle_for_a_worker_holds_credentials():

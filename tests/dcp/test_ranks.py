@@ -35,7 +35,13 @@ def test_fsdp2_with_adamw_saved_by_3_ranks_resumes_exactly_on_1_2_and_4(ranks, d
 def test_tensor_parallel_loads_under_another_plan(ranks, device, path):
     whole, *_ = ranks(4, jobs.save_tensor_parallel, device, path)
     assert_same(gpuarr.checkpoint.load(path, "cpu"), whole)
-    assert_same(jobs.joined(ranks(3, jobs.load_tensor_parallel, device, path)), whole)
+    for count in (3, 4):
+        assert_same(jobs.joined(ranks(count, jobs.load_tensor_parallel, device, path)), whole)
+
+
+def test_a_part_that_is_not_one_box_is_refused(ranks, path):
+    gpuarr.checkpoint.save(state := {"x": jobs.noise((8, 2))}, path)
+    assert_same(jobs.joined(ranks(2, jobs.load_strided, path)), state)
 
 
 @pytest.mark.parametrize(
