@@ -31,7 +31,7 @@ from gpuarr.devices.placement import Placement
 from gpuarr.errors import GpuarrError, UnsupportedError, naming
 from gpuarr.formats.arrays import StoredArray
 from gpuarr.formats.manifest import TREE_NAME
-from gpuarr.formats.tree_spec import Leaf, Path
+from gpuarr.formats.tree_spec import Instance, Leaf, Path
 from gpuarr.formats.windows import box_of
 from gpuarr.kinds.opening import OpenFile, omissions_of, open_stored, warn_of
 from gpuarr.layout.grid import slabs
@@ -125,12 +125,13 @@ class Reader(StorageReader):
         assert self._opened is not None
         (file, values), self._opened = self._opened, None
         with contextlib.closing(file):
-            parts, others = [], []
+            parts, others, state = [], [], getattr(planner, "state_dict", {})
             boxes: dict[object, StoredArray] = {}  # so that a tied tensor is read once
             for item in plan.items:
                 value = values[item.storage_index.fqn]
+                with naming(item.dest_index.fqn.__repr__):
+                    _check_fillable(state.get(item.dest_index.fqn), value)
                 if item.type == LoadItemType.BYTE_IO:
-                    _refuse_to_replace_a_tensor(item, value, planner)
                     others.append((item, value))
                     continue
                 place = value.array, item.storage_offsets, item.lengths
@@ -202,13 +203,18 @@ def _as_torch_saves_it(file: OpenFile, node: Any) -> io.BytesIO:
     return stream
 
 
-def _refuse_to_replace_a_tensor(item: ReadItem, value: Any, planner: LoadPlanner) -> None:
-    """torch would put the array in the state's dict, and leave the model's own tensor as it was."""
-    key = item.dest_index.fqn
-    live = getattr(planner, "state_dict", {}).get(key)
-    if isinstance(live, torch.Tensor) and isinstance(value, Leaf) and not value.pickled:
+def _check_fillable(live: Any, saved: Any) -> None:
+    """Refuse the loads that torch would silently get wrong."""
+    if not isinstance(live, torch.Tensor):
+        return
+    if keys.is_tensor(saved):
+        # torch takes every part for one box, which a strided shard may not be.
+        if any(hasattr(each, "split_factor") for each in getattr(live, "placements", ())):
+            torch_tensors.local_part(live)
+    elif isinstance(saved, Instance) or (isinstance(saved, Leaf) and not saved.pickled):
+        # It would go into the state's dict, and leave the model's own tensor as it was.
         raise TypeError(
-            f"{key!r} was saved from {value.framework}, so torch would not fill a tensor with it: "
+            "it was not saved as a dense tensor of torch's, so torch would not fill one with it: "
             "use gpuarr.checkpoint.load(path, out=state)"
         )
 
