@@ -3,8 +3,9 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,8 @@ BYTE = np.dtype(np.uint8)
 _PLAIN_BYTES = 4 << 20
 
 ItemId = tuple[str, Shape | None]  # a key, and a tensor's offsets
+_Part = tuple[int, Shape, Shape]  # a rank, and the offsets and sizes of what it holds
+_Cell = tuple[int, Box]  # its number, and its place within a part
 
 
 class Piece(NamedTuple):
@@ -70,6 +73,7 @@ class Layout:
         self.names = {key: names.new(path) for key, path in self.paths.items()}
         self.tensors: dict[str, ShardedSpec] = {}  # those that have axes
         self._folder, self._chunks = folder, chunks
+        self._cut = cache(_cut)  # a model repeats its layers
 
         wholes = {key: held[0][1].tensor_data for key, held in items.items()}
         specs = self._plan_wholes({key: data for key, data in wholes.items() if data}, job)
@@ -88,7 +92,7 @@ class Layout:
     def pickled(self, key: str, rank: int, size: int) -> ShardedSpec:
         """For a value that the tree cannot hold."""
         parts, chunks = ((size,),) if size else ((),), (min(max(size, 1), _PLAIN_BYTES),)
-        return self._spec(self.names[key], BYTE, parts, chunks, self.lossless, [rank][:size])
+        return self._spec(self.names[key], BYTE, parts, chunks, self.lossless, (rank,)[:size])
 
     def _plan_wholes(self, tensors: dict[str, Any], job: Save) -> dict[str, ArraySpec]:
         """As for one file, so that the options mean the same."""
@@ -102,31 +106,14 @@ class Layout:
         return {spec.name: spec for spec in manifest.arrays}
 
     def _share_out(self, whole: ArraySpec, held: list[tuple[int, WriteItem]]) -> ShardedSpec:
-        """Cut the tensor wherever a rank's part has an edge. A part is usually one cell of that."""
         given = self._chunks.get(whole.name) if isinstance(self._chunks, Mapping) else self._chunks
         how = whole.compression, None if given is None else whole.chunks
-        boxes = [_box_of(item, whole) for _, item in held]
-        edges = [
-            sorted({0, size, *(edge for box in boxes if box is not None for edge in box[axis])})
-            for axis, size in enumerate(whole.shape)
-        ]
-        parts = tuple(tuple(b - a for a, b in itertools.pairwise(along)) for along in edges)
-        counts = tuple(map(len, parts))
-        ranks = [-1] * math.prod(counts)
-        for (rank, item), box in zip(held, boxes, strict=True):
-            pieces = self.assignments[rank].pieces.setdefault(id_of(item), [])
-            cells = [] if box is None else _cells(box, edges, c_strides(counts))
-            for number, within in cells:
-                if ranks[number] >= 0:
-                    raise ValueError(f"ranks {ranks[number]} and {rank} both write a part of it")
-                ranks[number] = rank
-                name = name_in_rank_file(whole.name, number)
-                pieces.append(Piece(name, within if len(cells) > 1 else None, *how))
-        if -1 in ranks:
-            raise ValueError(
-                "no rank writes a part of it: call save on every rank that holds one, in one "
-                "process group and without no_dist=True"
-            )
+        parts, ranks, cells = self._cut(whole.shape, tuple(_parts_of(held)))
+        for (rank, item), own in zip(held, cells, strict=True):
+            self.assignments[rank].pieces[id_of(item)] = [
+                Piece(name_in_rank_file(whole.name, number), box if len(own) > 1 else None, *how)
+                for number, box in own
+            ]
         largest = (max(lengths, default=1) for lengths in parts)
         chunks = tuple(map(min, whole.chunks, largest))
         return self._spec(whole.name, whole.dtype, parts, chunks, whole.compression, ranks)
@@ -138,34 +125,62 @@ class Layout:
         parts: tuple[Shape, ...],
         chunks: Shape,
         compression: Compression,
-        ranks: list[int],
+        ranks: tuple[int, ...],
     ) -> ShardedSpec:
-        shards = tuple(rank_shard(self._folder, rank) for rank in ranks)
-        place = self._folder, shards, tuple(ranks)
+        place = self._folder, tuple(rank_shard(self._folder, rank) for rank in ranks), ranks
         return ShardedSpec(name, dtype, parts, chunks, compression, *place)
 
 
-def _box_of(item: WriteItem, whole: ArraySpec) -> list[tuple[int, int]] | None:
-    """Where it starts and stops along each axis. None if it is empty."""
-    data = item.tensor_data
-    if not data or (tuple(data.size), numpy_dtype(data.properties.dtype)) != (
-        whole.shape,
-        whole.dtype,
-    ):
-        raise ValueError("the ranks disagree on its shape or dtype: give each rank its own key")
-    offsets, sizes = data.chunk.offsets, data.chunk.sizes
+def _parts_of(held: list[tuple[int, WriteItem]]) -> Iterator[_Part]:
+    first = held[0][1].tensor_data
+    assert first is not None
+    for rank, item in held:
+        data = item.tensor_data
+        if not data or (data.size, data.properties.dtype) != (first.size, first.properties.dtype):
+            raise ValueError("the ranks disagree on its shape or dtype: give each rank its own key")
+        yield rank, tuple(data.chunk.offsets), tuple(data.chunk.sizes)
+
+
+def _cut(
+    shape: Shape, held: tuple[_Part, ...]
+) -> tuple[tuple[Shape, ...], tuple[int, ...], list[list[_Cell]]]:
+    """Cut a tensor wherever a rank's part has an edge. A part is usually one cell of that.
+
+    Gives the lengths along each axis, the rank that writes each cell, and each part's cells.
+    """
+    boxes = [_box_of(offsets, sizes, shape) for _, offsets, sizes in held]
+    edges = [
+        sorted({0, size, *(edge for box in boxes if box for edge in box[axis])})
+        for axis, size in enumerate(shape)
+    ]
+    parts = tuple(tuple(b - a for a, b in itertools.pairwise(along)) for along in edges)
+    counts = tuple(map(len, parts))
+    cells = [_cells(box, edges, c_strides(counts)) if box else [] for box in boxes]
+    ranks = [-1] * math.prod(counts)
+    for (rank, _, _), own in zip(held, cells, strict=True):
+        for number, _ in own:
+            if ranks[number] >= 0:
+                raise ValueError(f"ranks {ranks[number]} and {rank} both write a part of it")
+            ranks[number] = rank
+    if -1 in ranks:
+        raise ValueError(
+            "no rank writes a part of it: call save on every rank that holds one, in one "
+            "process group and without no_dist=True"
+        )
+    return parts, tuple(ranks), cells
+
+
+def _box_of(offsets: Shape, sizes: Shape, shape: Shape) -> list[tuple[int, int]] | None:
+    """Where a part starts and stops along each axis. None if it is empty."""
     if 0 in sizes:
         return None
     box = [(start, start + size) for start, size in zip(offsets, sizes, strict=True)]
-    if any(a < 0 or b > size for (a, b), size in zip(box, whole.shape, strict=True)):
-        raise ValueError(f"its part at {tuple(offsets)} lies outside its shape {whole.shape}")
+    if any(a < 0 or b > size for (a, b), size in zip(box, shape, strict=True)):
+        raise ValueError(f"its part at {offsets} lies outside its shape {shape}")
     return box
 
 
-def _cells(
-    box: list[tuple[int, int]], edges: list[list[int]], strides: Shape
-) -> list[tuple[int, Box]]:
-    """The number of each cell in a box, and its place there."""
+def _cells(box: list[tuple[int, int]], edges: list[list[int]], strides: Shape) -> list[_Cell]:
     sides = [
         [
             (at * stride, slice(along[at] - start, along[at + 1] - start))
