@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from bench.verdict import pytest_shards
@@ -12,28 +13,30 @@ from bench.verdict.runner import ROOT, Stage
 WORK = ROOT / "build" / "verdict"
 SITE = WORK / "site"
 
-# Seconds, in running order. The sanitizer's pace is the least known, so it gets what is left over.
+# Seconds, in running order. The pace of the last is the least known, so it gets what is left over.
 LIMITS = {
-    "build": 50,
+    "build": 25,
     "compile": 30,
     "tests": 100,
-    "ceilings": 15,
+    "ceilings": 10,
     "projector": 30,
     "dense": 30,
     "first-call": 30,
     "peers": 35,
     "model": 40,
     "kernels": 15,
-    "threads": 25,
+    "threads": 20,
     "sizes": 15,
     "orders": 15,
-    "sanitizer": 45,
+    "sanitizer": 35,
+    "ranks": 45,
 }
 MOST_SHARDS = 8
 KERNEL_TESTS = [
     f"tests/engines/cuda/test_{name}.py"
     for name in ("reorder", "encoder", "encoder_common", "decoder", "tables")
 ]
+RANK_TESTS = "tests/dcp"  # Each starts CUDA in several new processes, some of them many times.
 # Each tool, and the tests that it gets. Looking for races is much slower than checking accesses.
 SANITIZERS = {"memcheck": "", "racecheck": "edge_case or scans or tables"}
 REHEARSED_TESTS = ["tests/engines/cuda/test_encoder_common.py", "-k", "scans or 4097"]
@@ -50,7 +53,12 @@ def plan(name: str, rehearsal: bool) -> Stage:
         sources = sorted((ROOT / "csrc" / "cuda").glob("*.cu"))
         return Stage(name, seconds, [[*measure, source.name] for source in sources])
     if name == "tests":
-        commands = pytest_commands(REHEARSED_TESTS if rehearsal else ["--real-gpu"], shards)
+        tests = REHEARSED_TESTS if rehearsal else ["--real-gpu", f"--ignore={RANK_TESTS}"]
+        return Stage(name, seconds, pytest_commands(tests, shards), pytest_shards.summarise)
+    if name == "ranks" and (rehearsal or not find_spec("torch")):
+        return Stage(name, seconds, [], skipped="since it needs PyTorch and a GPU")
+    if name == "ranks":
+        commands = pytest_commands(["--real-gpu", RANK_TESTS], shards)
         return Stage(name, seconds, commands, pytest_shards.summarise)
     if name == "sanitizer" and rehearsal:
         return Stage(name, seconds, [], skipped="since compute-sanitizer needs a GPU")

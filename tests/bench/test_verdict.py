@@ -125,6 +125,13 @@ def test_the_build_wins_over_the_checkout_in_every_process(tmp_path, monkeypatch
     assert printed == "its own start-up\nthe build\n"
 
 
+def test_the_tests_on_several_ranks_have_a_stage_to_themselves():
+    skip_without("torch")
+    tests, ranks = (stages.plan(name, rehearsal=False).commands[0] for name in ("tests", "ranks"))
+    assert "--ignore=tests/dcp" in tests and {"--real-gpu", "tests/dcp"} <= set(ranks)
+    assert (ROOT / "tests/dcp/test_ranks.py").exists()
+
+
 def test_a_model_is_not_waited_for(tmp_path):
     skip_without("huggingface_hub", "safetensors")
     code = """
@@ -151,7 +158,7 @@ def test_a_rehearsal_has_every_part_and_no_times(tmp_path):
     report = (tmp_path / "rehearsal.md").read_text()
     assert done.returncode == 0, report + done.stderr
     expected = {name: "passed" for name in stages.LIMITS if builds or name != "build"}
-    assert outcomes(report) == expected | {"sanitizer": "skipped"}
+    assert outcomes(report) == expected | {"sanitizer": "skipped", "ranks": "skipped"}
     for text in (
         *("not on a GPU", "2 passed", "PCIe", "disk, cold read", 'engine="cpu"', 'engine="gpu"'),
         *("plain calls", "GPU engine ready", "| empty ", "| full ", "nvCOMP", "kvikio", "model"),
