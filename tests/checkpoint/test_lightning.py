@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import logging
 import os
 import pathlib
@@ -19,6 +20,8 @@ from gpuarr.pending_saves import _Turn
 torch = pytest.importorskip("torch")
 lightning = pytest.importorskip("lightning")
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint  # noqa: E402
+from lightning.pytorch.loggers.logger import DummyLogger  # noqa: E402
+from lightning.pytorch.strategies import SingleDeviceStrategy  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -46,14 +49,14 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "lightning.pytorch")
 
 
-def fit(callbacks, epochs=4, resume=None, stock=False, model=None, **options):
+def fit(callbacks, epochs=4, resume=None, stock=False, model=None, logger=False, **options):
     torch.manual_seed(1 if resume else 0)
     trainer = lightning.Trainer(
         plugins=None if stock else gpuarr.lightning.CheckpointIO(sync=False, **options),
         callbacks=callbacks,
         max_epochs=epochs,
         accelerator="cpu",
-        logger=False,
+        logger=logger,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
@@ -100,21 +103,23 @@ def steps_in(folder, load):
     ("settings", "in_background"),
     [
         ([{}], 4),
-        ([{"monitor": "score", "save_top_k": 2, "save_last": True}], 5),
+        ([{"monitor": "score", "save_top_k": 2, "save_last": True}], 6),
         ([{"monitor": "score", "save_top_k": 2, "filename": "{epoch}-{score}"}], 3),
-        ([{"monitor": "score", "save_top_k": 3, "filename": "same"}], None),
-        ([{"save_top_k": -1, "filename": "{epoch}", "every_n_train_steps": 1}], 4),
-        ([{"monitor": "score"}, {"monitor": "other"}], 0),
-        ([{"save_last": "link"}], 1),
+        ([{"monitor": "score", "save_top_k": 3, "filename": "same"}], 4),
+        ([{"save_top_k": -1, "filename": "{epoch}", "every_n_train_steps": 1}], 8),
+        ([{"monitor": "score"}, {"monitor": "other"}], 5),
+        ([{"monitor": "score", "filename": "best", "save_weights_only": True}], 3),
+        ([{"save_last": "link"}], 0),
     ],
 )
 def test_it_keeps_the_files_that_lightning_would(tmp_path, late_saves, settings, in_background):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
-    fit([ModelCheckpoint(ours, **each) for each in settings])
+    fit(callbacks := [ModelCheckpoint(ours, **each) for each in settings])
     fit([ModelCheckpoint(theirs, **each) for each in settings], stock=True)
     expected = steps_in(theirs, lambda path: torch.load(path, weights_only=False))
     assert steps_in(ours, gpuarr.checkpoint.load) == expected
-    assert in_background is None or len(late_saves) == in_background
+    assert len(late_saves) == in_background
+    assert not any("file_exists" in vars(callback) for callback in callbacks)
 
 
 def test_a_run_resumes_bit_for_bit(tmp_path):
@@ -153,15 +158,90 @@ def test_a_save_that_the_user_asks_for_is_there_at_once(tmp_path, late_saves):
     assert len(os.listdir(tmp_path / "new")) == 2
 
 
-def test_a_model_is_built_from_a_checkpoint_as_the_manual_says(tmp_path):
+def test_a_save_waits_for_a_logger_or_a_subclass_that_uses_the_file(tmp_path, late_saves):
+    seen = []
+
+    class Uploader(DummyLogger):
+        def after_save_checkpoint(self, callback):
+            seen.append(os.path.exists(callback.best_model_path))
+
+    class Copier(ModelCheckpoint):
+        def on_train_epoch_end(self, *arguments):
+            super().on_train_epoch_end(*arguments)
+            seen.append(os.path.exists(self.best_model_path))
+
+    fit([ModelCheckpoint(tmp_path / "a")], 1, logger=Uploader())
+    fit([Copier(tmp_path / "b")], 1)
+    assert seen == [True, True]
+    fit([ModelCheckpoint(tmp_path / "c")], 1, logger=DummyLogger())
+    assert len(late_saves) == 1
+
+
+def test_the_other_ranks_leave_fit_only_once_the_file_is_there(tmp_path, late_saves, monkeypatch):
+    listings = []
+
+    def barrier(*arguments):
+        listings.append([path.name for path in tmp_path.glob("*.ckpt")])
+
+    monkeypatch.setattr(SingleDeviceStrategy, "barrier", barrier)
+    fit([ModelCheckpoint(tmp_path)], 1)
+    assert listings[-2:] == [[], ["epoch=0-step=2.ckpt"]]
+
+    def fail(*arguments):
+        listings.clear()
+        raise OSError("on one rank")
+
+    with pytest.raises(OSError, match="on one rank"):
+        fit([ModelCheckpoint(tmp_path), LambdaCallback(on_train_end=fail)], 1)
+    assert not listings, "it would wait for ever"
+
+
+def test_a_name_that_comes_back_outlives_its_removal(tmp_path, late_saves, monkeypatch):
+    monkeypatch.setitem(globals(), "SCORES", [1.0, 2.0, 1.0])
+    fit([ModelCheckpoint(tmp_path, "{score:.0f}", enable_version_counter=False)], 3)
+    assert steps_in(tmp_path, gpuarr.checkpoint.load) == {"score=1.ckpt": 6}
+
+
+def as_the_manual_says(trainer, kind=Model, **arguments):
+    buffer = io.BytesIO()
+    torch.save(gpuarr.checkpoint.load(trainer.checkpoint_callback.best_model_path), buffer)
+    buffer.seek(0)
+    model = kind.load_from_checkpoint(buffer, weights_only=False, **arguments)
+    assert model.layer.weight.equal(trainer.lightning_module.layer.weight)
+    return model
+
+
+def test_a_model_is_built_from_a_checkpoint(tmp_path):
     trainer = fit([ModelCheckpoint(tmp_path)], 1)
-    state = gpuarr.checkpoint.load(trainer.checkpoint_callback.best_model_path, "cpu")
-    model = Model(**state["hyper_parameters"])
-    model.load_state_dict(state["state_dict"])
-    assert model.hparams == trainer.lightning_module.hparams
-    torch.save(state, tmp_path / "model.ckpt")
-    for each in (model, Model.load_from_checkpoint(tmp_path / "model.ckpt", weights_only=False)):
-        assert each.layer.weight.equal(trainer.lightning_module.layer.weight)
+    assert as_the_manual_says(trainer).hparams == trainer.lightning_module.hparams
+
+
+def test_a_hyperparameter_that_is_code_is_left_out(tmp_path):
+    model = Model(data=torch.ones(2), options=torch.nn.ReLU())
+    with pytest.warns(UserWarning, match="'options' is left out.*ReLU"):
+        trainer = fit([ModelCheckpoint(tmp_path)], 1, model=model)
+    assert "options" in model.hparams
+    loaded = as_the_manual_says(trainer).hparams
+    assert loaded.options is None and loaded.data.equal(torch.ones(2))
+
+
+def test_omegaconfs_hyperparameters_are_saved_as_plain_values(tmp_path):
+    create = pytest.importorskip("omegaconf").OmegaConf.create
+
+    class Configured(Model):
+        def __init__(self, config):
+            super(Model, self).__init__()
+            self.save_hyperparameters(config)
+            self.layer = torch.nn.Linear(config["width"], 1)
+
+    config = create({"n": 4, "model": {"width": "${n}", "sizes": [1]}, "odd": {"a": "${gone}"}})
+    trainer = fit([ModelCheckpoint(tmp_path / "a")], 1, model=Configured(config.model))
+    assert as_the_manual_says(trainer, Configured).hparams == {"width": 4, "sizes": [1]}
+    trainer = fit([ModelCheckpoint(tmp_path / "b")], 1, model=Model(4, config.odd, config.model))
+    loaded = as_the_manual_says(trainer).hparams
+    assert loaded == {"width": 4, "data": {"a": "${gone}"}, "options": {"width": 4, "sizes": [1]}}
+    with pytest.raises(TypeError, match="to_container"):
+        gpuarr.checkpoint.save({"config": config}, tmp_path / "c.h5")
 
 
 def test_lightnings_own_checkpoint_resumes_once_it_is_converted(tmp_path):
@@ -174,11 +254,9 @@ def test_lightnings_own_checkpoint_resumes_once_it_is_converted(tmp_path):
     assert resumed.lightning_module.layer.weight.equal(unbroken.lightning_module.layer.weight)
 
 
-def test_bad_input_names_its_way_out(tmp_path):
+def test_a_wrong_option_fails_before_training():
     with pytest.raises(TypeError, match="codecs"):
         gpuarr.lightning.CheckpointIO(codecs="lz4")
-    with pytest.raises(TypeError, match=r"(?s)\['options'\].*ignore="):
-        fit([ModelCheckpoint(tmp_path)], 1, model=Model(options=torch.nn.ReLU))
 
 
 def test_the_plugin_can_go_to_a_spawned_process(tmp_path):
