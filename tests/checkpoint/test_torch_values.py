@@ -119,12 +119,23 @@ def test_out_fills_a_dtensors_local_part_and_reads_only_that(torch, path, as_ran
             for name, (values, placements) in cases.items()
         }
 
-    live, expected, totals = spread(0), spread(1), set()
-    live["tied"] = live["both axes"].requires_grad_()
-    checkpoint.load(path, out=live, progress=lambda done, total: totals.add(total))
-    for name in cases:
-        assert live[name].to_local().equal(expected[name].to_local()), name
-    assert totals == {sum(tensor.to_local().nbytes for tensor in expected.values())}
+    expected = {name: tensor.to_local() for name, tensor in spread(1).items()}
+    totals = set()
+    for load in (checkpoint.load, gpuarr.load):
+        live = spread(0)
+        live["tied"] = live["both axes"].requires_grad_()
+        load(path, out=live, progress=lambda done, total: totals.add(total))
+        for name in cases:
+            assert live[name].to_local().equal(expected[name]), name
+        assert totals == {sum(tensor.nbytes for tensor in expected.values())}
+
+    # As in a safetensors file, which leaves out a tied name.
+    gpuarr.save({"w": whole[:3] + 1}, path)
+    lone, tied = spread(0)["some empty"], spread(0)["some empty"]
+    assert gpuarr.load(path, name="w", out=lone) is lone
+    gpuarr.load(path, out={"w": tied, "head": tied.detach()})
+    for tensor in (lone, tied):
+        assert tensor.to_local().equal(expected["some empty"])
 
 
 def test_what_cannot_be_done_with_a_dtensor_names_what_can(torch, path, as_rank):
