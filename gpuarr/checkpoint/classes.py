@@ -37,7 +37,7 @@ def take_apart(value: Any) -> Value | Instance | None:
     """Static data that no checkpoint can hold, such as a function, comes as `Omitted`."""
     found = _take_apart(value)
     if isinstance(found, Instance) and found.kind == "pytree":
-        return replace(found, static=_or_omitted(found.static))
+        return replace(found, static=_or_omitted(found.static, objects=False))
     if isinstance(found, Instance) and found.kind == "dataclass":
         static = {name: _or_omitted(found.items[name]) for name in found.static or ()}
         return replace(found, items=found.items | static, static=None)
@@ -53,7 +53,7 @@ def as_saved_key(key: Any) -> Any:
     return _as_value(key) or key
 
 
-def is_plain(value: Any, exact: bool = False, depth: int = 0) -> bool:
+def is_plain(value: Any, exact: bool = False, objects: bool = True, depth: int = 0) -> bool:
     """Whether it holds no array, and nothing else that would be lost if it were replaced.
 
     With `exact`, a subclass of a plain type does not count, since it could not be saved.
@@ -66,15 +66,15 @@ def is_plain(value: Any, exact: bool = False, depth: int = 0) -> bool:
         if exact and isinstance(value, dict):
             parts = [*value, *parts]
     else:
-        found = _take_apart(value)
+        found = _take_apart(value) if objects else None
         if not isinstance(found, Instance):
             return not exact and isinstance(value, PLAIN)
         parts = [*found.items.values(), found.static]
-    return depth <= MAX_DEPTH and all(is_plain(part, exact, depth + 1) for part in parts)
+    return depth <= MAX_DEPTH and all(is_plain(part, exact, objects, depth + 1) for part in parts)
 
 
-def _or_omitted(value: Any) -> Any:
-    if isinstance(value, Omitted) or is_plain(value, exact=True):
+def _or_omitted(value: Any, objects: bool = True) -> Any:
+    if isinstance(value, Omitted) or is_plain(value, exact=True, objects=objects):
         return value
     return Omitted(type(value).__name__)
 
@@ -177,16 +177,16 @@ def _member(saved: Value, live: Any) -> Any:
     return saved.plain
 
 
-def build(saved: Instance, items: dict[Any, Any], static: Any, kind: Any = None) -> Any:
-    """In `kind` or its own class, and where neither can take these items, as a dict of them."""
+def build(saved: Instance, items: dict[Any, Any], static: Any, live: Any = None) -> Any:
+    """In the class of `live` or its own, and where that cannot take these items, as a dict."""
     if saved.kind == "sparse":
         return sparse_tensors.build(items, static)
-    kind = kind or imported_class(saved.module, saved.qualname)
+    kind = imported_class(saved.module, saved.qualname) if live is None else type(live)
     built = None
     if kind is not None and saved.kind == "pytree":
         built = None if isinstance(static, Omitted) else pytrees.build(kind, items, static)
     elif kind is not None and _holds_only_attributes(kind):
-        built = _new(kind, items)
+        built = _new(kind, items, live)
     return without_omitted(items) if built is None else built
 
 
@@ -194,7 +194,7 @@ def without_omitted(items: Mapping[Any, Any]) -> dict[Any, Any]:
     return {key: item for key, item in items.items() if not isinstance(item, Omitted)}
 
 
-def _new(kind: Any, items: dict[Any, Any]) -> Any:
+def _new(kind: Any, items: dict[Any, Any], live: Any) -> Any:
     """Not by calling the class, whose `__post_init__` would change the values a second time."""
     items = dict(items)
     for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
@@ -205,12 +205,13 @@ def _new(kind: Any, items: dict[Any, Any]) -> Any:
             items[field.name] = field.default
         elif field.default_factory is not dataclasses.MISSING:
             items[field.name] = field.default_factory()
+        elif live is not None and hasattr(live, field.name):
+            items[field.name] = getattr(live, field.name)
         elif field.init:
             return None
-    value = kind.__new__(kind)
-    if not hasattr(value, "__dict__") and not all(_slot(kind, name) for name in items):
+    if not kind.__dictoffset__ and not all(_slot(kind, name) for name in items):
         return None
-    return _set(value, items)
+    return _set(kind.__new__(kind), items)
 
 
 def update(live: Any, own: Instance, items: dict[Any, Any]) -> Any:

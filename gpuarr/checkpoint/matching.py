@@ -67,7 +67,7 @@ class _Matcher:
             return lambda: saved
         return self._replaced(saved, live, path, _other_type(saved, live))
 
-    def _new(self, saved: Any, path: Path, kind: Any = None) -> Pending:
+    def _new(self, saved: Any, path: Path, alike: Any = None) -> Pending:
         """Classes are looked up last, since reading the arrays may import their framework."""
         if isinstance(saved, Leaf):
             return self._plan_leaf(saved, None, path)
@@ -87,7 +87,7 @@ class _Matcher:
                     "modules that define those, and load again"
                 )
             if isinstance(saved, Instance):
-                return classes.build(saved, items, rebuild(saved.static), kind)
+                return classes.build(saved, items, rebuild(saved.static), alike)
             return with_metadata(type(saved)(items), saved, rebuild)
 
         return build
@@ -166,15 +166,20 @@ class _Matcher:
         if difference:
             return self._replaced(saved, live, path, difference)
         parts = {key: self.plan(items[at], own.items[key], (*path, at)) for at, key in keys.items()}
-        static: Pending | None = None
+        planned: Pending | None = None
         is_same_pytree = own.kind == "pytree" and _is_alike(saved, own)
         if is_same_pytree and Omitted not in (type(saved.static), type(own.static)):
-            static = self.plan(saved.static, own.static, (*path, "static"))
+            planned = self.plan(saved.static, own.static, (*path, "static"))
 
         def build() -> Any:
             built = {key: part() for key, part in parts.items()}
-            as_saved = None if static is None else pytrees.build(type(live), built, static())
-            return classes.update(live, own, built) if as_saved is None else as_saved
+            static = own.static if planned is None else planned()
+            if static == own.static:
+                return classes.update(live, own, built)
+            as_saved = pytrees.build(type(live), built, static)
+            if as_saved is None:
+                raise _mismatch(path, f"cannot take the static data {static!r:.80} that was saved")
+            return as_saved
 
         return build
 
@@ -186,7 +191,7 @@ class _Matcher:
             return lambda: classes.build_value(saved, live)
         own = classes.take_apart(live) if isinstance(saved, Instance) else None
         is_alike = isinstance(own, Instance) and _is_alike(saved, own)
-        new = self._new(saved, path, type(live) if is_alike else None)
+        new = self._new(saved, path, live if is_alike else None)
         return lambda: _replace(live, new())
 
     def _unshared(self, live: Any) -> Any:

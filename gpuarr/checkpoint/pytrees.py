@@ -3,13 +3,16 @@
 import sys
 from typing import Any
 
-from gpuarr.formats.tree_spec import Instance
+from gpuarr.formats.tree_spec import Instance, is_named_tuple
 
 
 def take_apart(value: Any) -> Instance | None:
     kind = type(value)
     # Python's own containers must not be saved differently because JAX is imported.
-    if kind.__module__ in ("builtins", "collections") or _registered(kind) is None:
+    if kind.__module__ in ("builtins", "collections") or is_named_tuple(value):
+        return None
+    tree_util = sys.modules.get("jax.tree_util")
+    if tree_util is None or tree_util.all_leaves([value]):
         return None
     pairs, structure = _flatten(value)
     items = {_key(step): child for (step,), child in pairs}
@@ -20,8 +23,10 @@ def take_apart(value: Any) -> Instance | None:
 
 def build(kind: type, items: dict[Any, Any], static: Any) -> Any:
     """None for a class that is not registered, or no longer has these children in this order."""
-    entry = _registered(kind)
-    if entry is None:
+    # JAX's public way to make a node trusts its static data to fit, and can crash otherwise.
+    entry = getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(kind)
+    # JAX's internal ones, and Partial, stand for calls, and call their children's methods.
+    if entry is None or kind.__module__.startswith(("jax._src.", "jax.tree_util")):
         return None
     try:
         value = entry.from_iter(static, tuple(items.values()))
@@ -36,13 +41,8 @@ def with_children(value: Any, children: list[Any]) -> Any:
 
 
 def _flatten(value: Any) -> Any:
-    tree_util = sys.modules["jax"].tree_util
+    tree_util = sys.modules["jax.tree_util"]
     return tree_util.tree_flatten_with_path(value, lambda part: part is not value)
-
-
-def _registered(kind: type) -> Any:
-    """JAX's public way to make a node trusts its static data to fit, and can crash otherwise."""
-    return getattr(sys.modules.get("jax._src.tree_util"), "_registry", {}).get(kind)
 
 
 def _key(step: Any) -> Any:

@@ -31,7 +31,6 @@ MAX_VALUES = 4_000_000
 Take = Callable[[Any, Path], Leaf | Value | None]
 
 _TOO_LARGE = "hold long lists, text and bytes in arrays"
-_IN_KEY = "the key of "
 
 
 def show(path: Path, root: str = "state") -> str:
@@ -62,7 +61,7 @@ class _Describer:
         self.version = 1  # the earliest that has every node so far
 
     def node(self, value: Any, path: Path, within: str = "") -> Any:
-        """`within` names a part that cannot hold arrays."""
+        """`within` names a part that cannot hold arrays or objects."""
         kind = type(value)
         self._values += 1
         self._bytes += len(value) if kind in (str, bytes) else 0
@@ -98,7 +97,7 @@ class _Describer:
             return {name: fact for name, fact in vars(leaf).items() if fact}
         with naming(lambda: show(path)):
             found = leaf or classes.take_apart(value)
-        if isinstance(found, Value) or (found is not None and within != _IN_KEY):
+        if isinstance(found, Value) or (found is not None and not within):
             return self._object(found, path, within)
         if not within and self._may_omit(value):
             return self._object(Omitted(kind.__name__), path, within)
@@ -124,7 +123,7 @@ class _Describer:
         pairs = []
         for key, item in items.items():
             place = (*path, classes.as_saved_key(key))
-            pairs.append([self.node(key, place, _IN_KEY), self.node(item, place, within)])
+            pairs.append([self.node(key, place, "the key of "), self.node(item, place, within)])
         return pairs
 
     def _mapping(self, value: Any, path: Path, within: str) -> Any:
@@ -167,6 +166,8 @@ def _way_out(value: Any) -> str:
         return "give its state_dict()"
     if isinstance(value, np.random.Generator):
         return "give its bit_generator.state"
+    if type(value).__module__.startswith("omegaconf."):
+        return "give OmegaConf.to_container(x, resolve=True)"
     if isinstance(value, Mapping):
         return "give dict(x)"
     return (

@@ -190,15 +190,17 @@ def _parse(node: Any, depth: int) -> Any:
     (name,) = node.keys() & MAPPINGS.keys()
     mapping = _fill(MAPPINGS[name](), node[name], depth)
     if "metadata" in node and name != "dict":
-        mapping._metadata = _without_arrays(node["metadata"], depth)
+        mapping._metadata = _only_values(node["metadata"], depth)
     return mapping
 
 
 def _parse_object(node: dict[str, Any], depth: int) -> Value | Instance:
     kind, names = node["kind"], (str(node["module"]), str(node["class"]))
     if kind in _INSTANCE_KINDS:
-        static = _without_arrays(node.get("static"), depth)
-        return Instance(kind, *names, _fill({}, node["items"], depth), static)
+        items = _fill({}, node["items"], depth)
+        if kind == "sparse" and not all(isinstance(item, Leaf) for item in items.values()):
+            raise ValueError("a sparse tensor that is not made of arrays")
+        return Instance(kind, *names, items, _only_values(node.get("static"), depth))
     plain = _parse(node["value"], depth)
     if not isinstance(plain, _VALUE_TYPES[kind]):  # type: ignore[arg-type]
         raise ValueError(f"an impossible {kind}")
@@ -207,16 +209,21 @@ def _parse_object(node: dict[str, Any], depth: int) -> Value | Instance:
 
 def _fill(mapping: Any, pairs: Any, depth: int) -> Any:
     for key, item in pairs:
-        key = key if type(key) is str else _without_arrays(key, depth)
+        key = key if type(key) is str else _only_values(key, depth)
         mapping[key] = _parse(item, depth + 1)
     return mapping
 
 
-def _without_arrays(node: Any, depth: int) -> Any:
+def _only_values(node: Any, depth: int) -> Any:
+    """Keys and static data get hashed or looked into, which would run an object's methods."""
     parsed = _parse(node, depth + 1) if type(node) in (list, dict) else node
-    if type(parsed) not in PLAIN and any(leaves_of(parsed)):
-        raise ValueError("an array where none can be")
+    if type(parsed) not in PLAIN and _holds_objects(parsed):
+        raise ValueError("an array or an object where none can be")
     return parsed
+
+
+def _holds_objects(node: Any) -> bool:
+    return isinstance(node, Leaf | Instance) or any(_holds_objects(x) for _, x in _pairs(node))
 
 
 def imported_class(module: str, qualname: str) -> Any:

@@ -1,7 +1,10 @@
 """The checks that test_pytrees.py runs."""
 
+import json
 import sys
 from collections import defaultdict
+from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -17,6 +20,7 @@ import gpuarr
 from gpuarr import checkpoint
 from gpuarr.devices import jax_arrays
 from tests.checkpoint.test_golden import GOLDEN
+from tests.checkpoint.test_trees import forge
 from tests.golden import real_state
 
 
@@ -99,6 +103,26 @@ class Rounded:
     bits: int = struct.field(pytree_node=False)
 
 
+@dataclass
+class Call:
+    def __call__(self):
+        sys.exit("a file called this")
+
+
+def check_a_file_cannot_have_a_pytree_call_its_objects(path):
+    def node(kind, of, *items, **more):
+        return {"kind": kind, "module": of.__module__, "class": of.__name__, "items": items} | more
+
+    mapping = node("namespace", SimpleNamespace, ["keys", node("dataclass", Call)])
+    partial = node("pytree", jax.tree_util.Partial, [0, []], [1, mapping])
+    forge(path, json.dumps({"version": 2, "tree": partial}))
+    assert list(checkpoint.load(path)) == [0, 1]
+    variable = node("pytree", nnx.Param, ["value", 1], static=mapping)
+    forge(path, json.dumps({"version": 2, "tree": variable}))
+    with pytest.raises(gpuarr.CorruptFileError):
+        checkpoint.load(path)
+
+
 def check_plain_static_data_is_saved(path):
     ones = jnp.ones(2)
     checkpoint.save(saved := [Scaled(ones, 0.5), Rounded(ones, 4)], path)
@@ -107,6 +131,10 @@ def check_plain_static_data_is_saved(path):
     assert_same_pytree(checkpoint.load(path, out=live), saved)
     with mock.patch.object(Scaled, "__init__", lambda self: None):  # the class has changed
         assert list(checkpoint.load(path)[0]) == [0]
+    with mock.patch.dict(sys.modules, {"jax._src.tree_util": None}):  # or JAX has
+        assert_same_pytree(checkpoint.load(path, out=saved), saved)
+        with pytest.raises(ValueError, match=r"out\[0\] cannot take the static data 0.5"):
+            checkpoint.load(path, out=[Scaled(ones, 1.0), None])
 
 
 def check_other_static_data_comes_from_out(path):
@@ -114,6 +142,8 @@ def check_other_static_data_comes_from_out(path):
     assert list(checkpoint.load(path)) == [0]
     loaded = checkpoint.load(path, out=Scaled(jnp.zeros(2), round))
     assert loaded.scale is round and loaded.values.tolist() == [1, 1]
+    checkpoint.save(Scaled(jnp.ones(2), Call()), path)
+    assert checkpoint.load(path, out=loaded).scale is round
     for refused in (Scaled(abs, 1), defaultdict(list)):
         with pytest.raises(TypeError, match="cannot hold"):
             checkpoint.save(refused, path)

@@ -148,6 +148,8 @@ def test_a_class_may_change_between_the_save_and_the_load(path, module):
     for fields, options in [(["kind", "gone", "needed"], {}), (["kind"], {"slots": True})]:
         define(module, fields, **options)
         assert checkpoint.load(path) == expected
+    live = define(module, ["kind", "needed"])(module.Kind.A, 7)
+    assert checkpoint.load(path, out=live) is live and vars(live) == expected | {"needed": 7}
 
 
 @pytest.mark.parametrize("kind", ["dataclass", "namespace", "pytree", "enum", "path", "dtype"])
@@ -168,6 +170,24 @@ def test_a_file_can_have_nothing_imported_or_called(path, module, tmp_path, monk
         forge(path, json.dumps({"version": 2, "tree": node}))
         assert checkpoint.load(path) in ({"a": 1}, "x")
     assert not calls and "not_imported" not in sys.modules
+
+
+@pytest.mark.parametrize("place", ["key", "static", "part"])
+def test_a_file_cannot_put_an_object_where_its_methods_would_run(path, module, place):
+    calls = []
+    methods = dict.fromkeys(["__hash__", "__getitem__", "cpu"], lambda *_: calls.append(1))
+    define(module, [], eq=False, namespace=methods)
+    node = {"kind": "dataclass", "module": "settings", "class": "Options", "items": []}
+    sparse = node | {"kind": "sparse", "static": {"dict": [["layout", "coo"]]}}
+    trees = {
+        "key": {"dict": [[{"tuple": [node]}, 1]]},
+        "static": sparse | {"static": node},
+        "part": sparse | {"items": [["indices", node]]},
+    }
+    forge(path, json.dumps({"version": 2, "tree": trees[place]}))
+    with pytest.raises(gpuarr.CorruptFileError, match="invalid description"):
+        checkpoint.load(path)
+    assert not calls
 
 
 def test_a_file_cannot_call_a_property_or_change_a_class(path, module):

@@ -14,4 +14,4 @@ def test_in_a_process_with_two_devices(tmp_path):
         from tests.checkpoint import pytree_checks
         pytree_checks.run_all(sys.argv[1])
     """
-    assert run_python(source, tmp_path / "state.h5").count("check_") == 7
+    assert run_python(source, tmp_path / "state.h5").count("check_") == 8
