@@ -171,6 +171,20 @@ def test_commits_that_change_no_dims_leave_the_heap_alone():
     assert PATH.read_bytes().count(b"GCOL") == 1
 
 
+@pytest.mark.parametrize("name", ["u", "x"])
+def test_replacing_an_array_leaves_no_heap_behind(name):
+    arrays, sizes = {"u": U, "v": U, "x": U[0]}, []
+    save(arrays, ("y", "x"))
+    with gpuarr.open(PATH, mode="r+") as file:
+        for _ in range(12):
+            del file[name]
+            put(file, name, arrays[name], ("y", "x")[-arrays[name].ndim :])
+            file.commit()
+            sizes.append(PATH.stat().st_size)
+    assert sizes[-1] - sizes[3] < 4096
+    assert netcdf_dims(PATH) == {"u": ("y", "x"), "v": ("y", "x"), "x": ("x",)}
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_any_edits_leave_what_a_fresh_save_would(seed):
     rng, lengths = np.random.default_rng(seed), {"x": 2, "y": 3, "g": 1}
@@ -219,6 +233,21 @@ def test_a_variable_that_another_program_adds_stays_attached():
         del file["x"]
         put(file, "w", U.T, ("b", "a"))
     assert netcdf_dims(PATH) == {"w": ("b", "a"), "theirs": ("y", "x")}
+
+
+def test_netcdf4_can_add_to_a_saved_file():
+    save({"u": U}, ("y", "x"))
+    netcdf_dims(PATH)
+    import netCDF4
+
+    with netCDF4.Dataset(PATH, "r+") as file:
+        file["u"].units = "K"
+        file.createDimension("a", 2)
+        file.createVariable("theirs", "f4", ("y", "a"))[:] = U[:, :2]
+    assert gpuarr.open(PATH)["u"].attrs == {"units": "K"}
+    with gpuarr.open(PATH, mode="r+") as file:
+        file["u"].dims = ("y", "b")
+    assert netcdf_dims(PATH) == {"u": ("y", "b"), "theirs": ("y", "a")}
 
 
 def test_a_coordinate_that_another_program_adds_is_kept():
@@ -307,8 +336,12 @@ def test_gpuarr_reads_and_edits_without_the_global_heap(labelled):
         gpuarr.verify(PATH)
     with gpuarr.open(PATH, mode="r+") as file:
         file["u"][0], file["u"].attrs["units"], file.attrs["more"] = U[0], "mm", 1
+        file["u"].dims = ("y", "other")
+        file.commit()
+        file["u"].dims = ("y", "x")
+    with gpuarr.Writer(PATH, mode="a") as writer:
+        writer.append(U)
     assert labels_in(PATH) == labelled
-    gpuarr.save(gpuarr.open(PATH), PATH, codec="gzip")
     assert netcdf_dims(PATH) == {"u": ("y", "x")}
 
 

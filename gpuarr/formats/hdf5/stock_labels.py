@@ -1,18 +1,19 @@
 """What stock readers see of the arrays' labels, in a file that the library has open."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import h5py
 import numpy as np
 from h5py import h5a, h5o, h5r
 
 from gpuarr.formats.arrays import Attrs
-from gpuarr.formats.hdf5.attributes import change_attrs, name_in, with_edits, write_text
+from gpuarr.formats.hdf5.attributes import COMPLAINTS, change_attrs, name_in, with_edits, write_text
 from gpuarr.formats.hdf5.declaration import create_dataset
 from gpuarr.formats.hdf5.guests import Guests
 from gpuarr.formats.hdf5.scales import (
+    RESERVED_ATTRS,
     SCALES,
     USERS,
     Bare,
@@ -141,7 +142,9 @@ class StockLabels:
         return {key: copy for key, copy in copies.items() if key not in marks}
 
     def _hidden(self, name: str) -> Collection[str]:
-        return SPARSE_MARKS if name in self._sparse else self._marks.get(name, ())
+        if name in self._marks:
+            return {*self._marks[name], *RESERVED_ATTRS}  # NetCDF's writers add some
+        return SPARSE_MARKS if name in self._sparse else ()
 
     def _is_free(self, hdf5: h5py.File, path: str, length: int) -> bool:
         if path not in hdf5 or self.is_bare(hdf5, path):
@@ -190,7 +193,8 @@ class StockLabels:
     def _unlink(self, hdf5: h5py.File, name: str) -> None:
         if name in self._marks:
             self._guests(hdf5).detach(hdf5, name)
-            del self._marks[name]
+            if SCALES in self._marks.pop(name):
+                _free_scale_list(hdf5[name])
             self._gone.add(name)
 
     def _guests(self, hdf5: h5py.File) -> Guests:
@@ -231,15 +235,27 @@ class StockLabels:
         guests = [] if name in self._gone else self._guests(hdf5).axes.get(name, [])
         owner = hdf5[name]
         if key in owner.attrs:
+            if key == SCALES:
+                _free_scale_list(owner)
             h5a.delete(owner.id, key.encode())
         if key == USERS and (key in new or guests):
             users = [(_reference(hdf5, user), axis) for user, axis in (*new.get(key, ()), *guests)]
             owner.attrs.create(key, np.array(users, _USER))
         elif key in new:
-            scales: Any = np.empty(len(new[key]), h5py.vlen_dtype(h5py.ref_dtype))
-            for axis, path in enumerate(new[key]):
-                scales[axis] = np.array([_reference(hdf5, path)], h5py.ref_dtype)
-            owner.attrs.create(key, scales)
+            owner.attrs.create(key, _scale_list([[_reference(hdf5, path)] for path in new[key]]))
+
+
+def _scale_list(axes: Sequence[Sequence[h5py.Reference]]) -> np.ndarray:
+    scales = np.empty(len(axes), h5py.vlen_dtype(h5py.ref_dtype))
+    for axis, references in enumerate(axes):
+        scales[axis] = np.array(references, h5py.ref_dtype)
+    return scales
+
+
+def _free_scale_list(owner: h5py.HLObject) -> None:
+    """HDF5 frees the list's room in the global heap when it is overwritten, but not deleted."""
+    with suppress(*COMPLAINTS):  # a damaged heap is left as it is
+        owner.attrs.modify(SCALES, _scale_list([()] * len(owner.attrs[SCALES])))
 
 
 def _reference(hdf5: h5py.File, name: str) -> h5py.Reference:
