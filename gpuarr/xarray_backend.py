@@ -13,22 +13,16 @@ from xarray.indexes import PandasIndex, PandasMultiIndex
 
 from gpuarr.api.arrays import Array, RaggedArray
 from gpuarr.api.file import File
-from gpuarr.api.from_xarray import NAME_ATTRIBUTE, UNNAMED
 from gpuarr.api.opening import open as open_file
 from gpuarr.api.typed_attrs import from_note, join_attrs
+from gpuarr.api.xarray_members import NAME_ATTRIBUTE, TIME_ENCODING, UNNAMED
 from gpuarr.formats.arrays import Attrs
 from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.kinds.opening import labels_of, warn_of
 
-_DECODING = (
-    "concat_characters",
-    "decode_coords",
-    "decode_timedelta",
-    "decode_times",
-    "mask_and_scale",
-    "use_cftime",
-)
+_SWITCHES = ("concat_characters", "decode_coords", "decode_times", "mask_and_scale")
+_DECODING = (*_SWITCHES, "decode_timedelta", "use_cftime")
 _COARSE_UNITS = ("Y", "M", "W", "D", "h", "m")  # which xarray holds as seconds
 
 
@@ -46,7 +40,7 @@ class GpuarrBackend(BackendEntrypoint):
         storage_options: Mapping[str, Any] | None = None,
         **decoding: Any,
     ) -> xarray.Dataset:
-        """`decoding` is for `xarray.decode_cf`, on the arrays that did not come from xarray."""
+        """`decoding` is for `xarray.decode_cf`. By default it leaves what xarray saved alone."""
         reader = _Reader(filename_or_obj, storage_options, drop_variables, decoding)
         return reader.dataset(reader.find_group(group))
 
@@ -86,7 +80,8 @@ class _Reader:
         self._dropped = {dropped} if isinstance(dropped, str) else set(dropped or ())
         self._notes = self._stored.xarray.get("groups", {})
         # Each group's arrays: the names that xarray knows them by, and those in the file.
-        self.groups: dict[str, dict[str, str]] = {group: {} for group in ("", *self._notes)}
+        listed = ("", *self._notes, *self._stored.xarray.get("attr_groups", ()))
+        self.groups: dict[str, dict[str, str]] = {group: {} for group in listed}
         for name in (name for name in file if name != TREE_NAME):
             leaf = name.rpartition("/")[2]
             if self._notes:  # a variable's own name may hold slashes
@@ -121,6 +116,11 @@ class _Reader:
         coordinates = {
             leaf: own.pop(leaf) for leaf in list(own) if "coordinate" in labels[leaf].xarray
         }
+        if any(self._decoding.values()):
+            asked = dict.fromkeys(_SWITCHES, False) | self._decoding
+            decoded = xarray.decode_cf(_unindexed(own, coordinates, {}), **asked)
+            own = {leaf: decoded.variables[leaf] for leaf in decoded.data_vars}
+            coordinates = dict(decoded.coords.variables)
         if others or not self._notes:
             decoded = xarray.decode_cf(_unindexed(others, {}, attrs), **self._decoding)
             attrs = decoded.attrs
@@ -169,15 +169,17 @@ class _Reader:
             encoding["preferred_chunks"] = dict(zip(dims, array.chunks, strict=True))
         kind = labels.xarray.get("dtype")
         values = indexing.LazilyIndexedArray(_Values(self._handle, array, kind))
+        variable = xarray.Variable(dims, values, encoding=encoding)
         if kind == "cftime":
-            stored = labels.attrs.typed()
-            units = {name: stored[name] for name in ("units", "calendar") if name in stored}
-            variable = xarray.Variable(dims, values, units, encoding)
+            variable.attrs = {n: labels.attrs[n] for n in TIME_ENCODING if n in labels.attrs}
             if self._decoding.get("decode_times") is not False:
                 variable = xarray.coders.CFDatetimeCoder(use_cftime=True).decode(variable)
-            variable.attrs = attrs | variable.attrs
-            return variable
-        return xarray.Variable(dims, values, attrs, encoding)
+        variable.attrs = attrs | variable.attrs
+        for name, value in labels.xarray.get("encoding", {}).items():
+            if name not in variable.attrs:
+                variable.encoding.pop("dtype", None)  # integers may not do for these units
+                variable.encoding[name] = value
+        return variable
 
 
 def _users_attrs(stored: Attrs, notes: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -281,4 +283,11 @@ class _Values(BackendArray):
             values = np.fromiter(rows, object, len(rows))
         else:
             values = Array.read(array, key or ...)  # which is dense for a sparse matrix too
-        return values.astype(self.dtype, copy=False).squeeze(single)
+        shown = values.astype(self.dtype, copy=False)
+        may_wrap = shown is not values and self.dtype.kind in "mM"
+        if may_wrap and not np.array_equal(shown.astype(values.dtype), values, equal_nan=True):
+            raise OverflowError(
+                f"{self._name!r} has times that {self.dtype} cannot hold: leave it out with "
+                "drop_variables, and read it with gpuarr.load"
+            )
+        return shown.squeeze(single)

@@ -191,10 +191,17 @@ class EditedFile(Committer, File):
         if name in self and isinstance(value, Array) and value._stored() is self._open().get(name):
             return
         self._refuse_tied(name)
-        contents = planning.Contents(text_as_characters=False)
-        contents.add(name, intake.unlabelled(value))
-        attrs = self._attrs_brought(name, value, contents)
-        more = contents.plan(self._format, Compression(), None, False, {})
+        contents, coordinates, attrs = planning.Contents(text_as_characters=False), None, {}
+        how = CompressionOptions(Compression())
+        if intake.is_xarray(value):
+            from gpuarr.api.xarray_changes import for_editor  # imports xarray
+
+            contents, coordinates = for_editor(self, name, value)
+            beside = coordinates.plan(self._format, how, None, False, {})
+        else:
+            contents.add(name, value)
+            attrs = self._attrs_brought(name, value, contents)
+        more = contents.plan(self._format, how, None, False, {})
         with self._edits.looking() as editor:
             theirs = editor.lost_by_replacing(name, more) if name in self else None
         if theirs:
@@ -212,6 +219,8 @@ class EditedFile(Committer, File):
             if name in self:
                 self._remove(name, keep_group=bool(more.ragged or more.sparse))
             self._add(more, list(contents.parts.values()))
+            if coordinates and coordinates.names:
+                self._add(beside, list(coordinates.parts.values()))
             self._attrs.update(attrs)
 
         self._change(replace)

@@ -78,10 +78,6 @@ def labels_brought(name: str, value: Any) -> Labels:
 
         array = ZarrArray("the Zarr store", name, value)
         return Labels(array.dims(), array.attrs())
-    if intake.is_xarray(value):
-        from gpuarr.api.from_xarray import labels_alone  # imports xarray
-
-        return labels_alone(value)
     return no_labels()
 
 

@@ -42,6 +42,7 @@ class Writer(Committer):
 
     _role, _changes = "Writer", "rows"
     _table: Table | None = None
+    _xarray_rows: Any = None
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class Writer(Committer):
         A batch is an array from any library, on a GPU or the host, or a list of numbers. A list
         of arrays, bytes or strings makes a ragged array. The first batch sets the names, dtypes
         and shapes; one that differs is refused, and the Writer carries on. The caller may reuse
-        a batch's memory as soon as this returns.
+        a batch's memory as soon as this returns. An xarray object's coordinates are kept too.
         """
         self._call(self._append, rows)
 
@@ -116,22 +117,32 @@ class Writer(Committer):
         return f"<gpuarr.Writer {self.path!r}, {len(self)} rows{state}>"
 
     def _append(self, rows: Any) -> None:
-        table = self._open_table()
+        table, labelled = self._open_table(), None
+        is_lone = not isinstance(rows, Mapping) or not self._format.holds_mappings
+        if intake.holds_xarray(rows):
+            from gpuarr.api.xarray_changes import XarrayRows  # imports xarray
+
+            labelled = self._xarray_rows = self._xarray_rows or XarrayRows(self._options)
+            rows = labelled.take(rows, table)
         batches = self._take(table, rows)
         if batches is None:
             return
         specs, labels = None, {}
         if not table.row_types:
             values = rows if isinstance(rows, Mapping) else {LONE_NAME: rows}
-            labels = self._options.labels(batches, values)
+            labels = self._options.labels(batches, values, labelled.labels if labelled else {})
             specs = self._options.plan(batches, labels, self.attrs)
+            if labelled:
+                is_lone = is_lone and len(batches) == 1 and not labelled.constants.arrays
+                self.attrs.update({n: v for n, v in labelled.attrs.items() if n not in self.attrs})
 
         def take() -> None:
             if specs is not None:
                 kinds = {name: batch.row_type.kind for name, batch in batches.items()}
                 ragged = {name: kind for name, kind in kinds.items() if kind != "dense"}
-                lone = not isinstance(rows, Mapping) or not self._format.holds_mappings
-                table.add(specs, ragged, lone and not table.manifest.arrays, labels)
+                table.add(specs, ragged, is_lone and not table.manifest.arrays, labels)
+                if labelled:
+                    table.add_constants(labelled.constants, labelled.sources)
             elif self._names is None:
                 table.start(list(batches))
             table.append(batches)
@@ -171,11 +182,10 @@ class Writer(Committer):
             rows = {next(iter(table.row_types), LONE_NAME): rows}
         if rows.keys() != self._names or not named:
             self._check_names(table, list(rows), named)
-            intake.warn_of_labels(rows)
         batches, counts = {}, {}
         for name, value in rows.items():
             try:
-                batch = take_batch(intake.unlabelled(value), table.row_types.get(name))
+                batch = take_batch(value, table.row_types.get(name))
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"cannot append to {name!r}: {error}") from None

@@ -13,7 +13,6 @@ from gpuarr.api.kept_attrs import checked_labels, labels_brought
 from gpuarr.api.planning import check_chunk_names
 from gpuarr.changing.rows import Batch, RowType
 from gpuarr.changing.table import Table
-from gpuarr.devices import intake
 from gpuarr.engines.spec import ArraySpec, Compression, plan_array
 from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
 from gpuarr.formats.manifest import LONE_NAME, Manifest, ragged_parts
@@ -34,11 +33,13 @@ class WriterOptions:
     chunks: Any
     dims: Any
 
-    def labels(self, batches: dict[str, Batch], values: Mapping[str, Any]) -> dict[str, Labels]:
+    def labels(
+        self, batches: dict[str, Batch], values: Mapping[str, Any], known: Mapping[str, Labels]
+    ) -> dict[str, Labels]:
         """Of new arrays: those that the first batch brings, with `dims` over them."""
-        shapes, labels = _shapes(batches), {}
+        shapes, labels = _shapes(batches), dict(known)
         for name, value in values.items():
-            if isinstance(value, Array) or intake.is_xarray(value):
+            if isinstance(value, Array):
                 labels[name] = checked_labels(name, labels_brought(name, value))
         return with_dims(labels, shapes, {} if self.dims is None else self.dims)
 

@@ -22,11 +22,17 @@ class Stored(NamedTuple):
     values: Any  # a Dask array, a LazyArray, or what `Contents.add` takes
     added: Mapping[str, Any] = MappingProxyType({})  # attributes for NetCDF's readers
     text_length: int | None = None  # if the values are characters
-    is_cftime: bool = False
+    notes: Mapping[str, Any] = MappingProxyType({})
 
 
 def is_dask(values: Any) -> bool:
     return intake.is_a(values, "dask.array.Array")
+
+
+def holds_cftime(values: Any) -> bool:
+    if values.dtype != object or not values.size:
+        return False
+    return all(intake.is_a(item, "cftime.datetime") for item in np.asarray(values).flat)
 
 
 def to_store(variable: xarray.Variable, *, keep_text: bool) -> Stored:
@@ -41,7 +47,7 @@ def to_store(variable: xarray.Variable, *, keep_text: bool) -> Stored:
         raise ValueError("Dask does not know its shape: call compute_chunk_sizes() on its data")
     if dtype.kind in "OT":
         return _objects(variable.to_numpy(), keep_text)
-    if dtype.kind == "U" and not keep_text:
+    if dtype.kind in "SU" and not keep_text:
         return _text(variable.data)
     values = _on_disk(variable) or variable.data
     return Stored(values, attrs_for(dtype, has_gaps=dtype.kind in "mM" and _may_have_gaps(values)))
@@ -77,29 +83,31 @@ def _on_disk(variable: xarray.Variable) -> LazyArray | None:
 
 
 def _text(text: Any) -> Stored:
-    length = max(1, text.dtype.itemsize // 4)
-    if not is_dask(text):
-        return Stored(to_characters(np.asarray(text)), text_length=length)
-    width = 4 * length  # the most that UTF-8 can take
-    characters = text.map_blocks(
-        partial(to_characters, width=width),
-        new_axis=text.ndim,
-        chunks=(*text.chunks, (width,)),
-        meta=np.empty((0,) * (text.ndim + 1), "S1"),
-    )
-    return Stored(characters, text_length=length)
+    width = max(1, text.dtype.itemsize)  # which is also the most that UTF-8 can take
+    if is_dask(text):
+        characters = text.map_blocks(
+            partial(to_characters, width=width),
+            new_axis=text.ndim,
+            chunks=(*text.chunks, (width,)),
+            meta=np.empty((0,) * (text.ndim + 1), "S1"),
+        )
+    else:
+        characters = to_characters(np.asarray(text))
+    if text.dtype.kind == "S":
+        return Stored(characters, {}, width, {"bytes": True})
+    return Stored(characters, {"_Encoding": "utf-8"}, max(1, width // 4))
 
 
 def _objects(values: np.ndarray, keep_text: bool) -> Stored:
-    items = values.ravel().tolist()
-    if items and all(intake.is_a(item, "cftime.datetime") for item in items):
+    if holds_cftime(values):
         return _cftime(values)
+    items = values.ravel().tolist()
     for kind in (str, bytes):
         if all(isinstance(item, kind) for item in items):
             if items and (keep_text or not _can_be_padded(items)):
                 return Stored(values)
             fixed = np.array(items, kind).reshape(values.shape)
-            return _text(fixed) if kind is str and not keep_text else Stored(fixed)
+            return Stored(fixed) if keep_text else _text(fixed)
     if values.ndim == 1 and all(type(item) is np.ndarray for item in items):
         return Stored(values)
     kinds = " and ".join(sorted({type(item).__name__ for item in items}))
@@ -119,11 +127,30 @@ def _can_be_padded(items: list[Any]) -> bool:
 def _cftime(dates: np.ndarray) -> Stored:
     if len({(date.calendar, date.has_year_zero) for date in dates.flat}) > 1:
         raise ValueError("its dates have different calendars: keep each in a variable of its own")
-    unit = "microseconds" if any(date.microsecond for date in dates.flat) else "seconds"
-    encoding = {"units": f"{unit} since {EPOCH}", "dtype": np.dtype(np.int64)}
-    coder = xarray.coders.CFDatetimeCoder(use_cftime=True)
+    units = f"seconds since {EPOCH}"
+    if any(date.microsecond for date in dates.flat):
+        # xarray's other engines take the counts for floats, which are exact for only 285 years.
+        years = [date.year for date in dates.flat]
+        units = f"microseconds since {max(1, (min(years) + max(years)) // 2):04}-01-01"
+    return counted_dates(dates, {"units": units})
+
+
+def counted_dates(dates: np.ndarray, encoding: Mapping[str, Any]) -> Stored:
+    """As counts of CF's `units`, which must hold them exactly."""
+    encoding = {"dtype": np.dtype(np.int64), **encoding}
+    coder = xarray.coders.CFDatetimeCoder(use_cftime=dates.dtype.kind == "O")
     encoded = coder.encode(xarray.Variable("date", dates.ravel(), encoding=encoding))
-    decoded = coder.decode(encoded).to_numpy()
-    if decoded[0].has_year_zero != dates.flat[0].has_year_zero or (decoded != dates.ravel()).any():
-        raise ValueError("CF's units cannot hold its dates exactly: convert it with astype(str)")
-    return Stored(encoded.to_numpy().reshape(dates.shape), encoded.attrs, is_cftime=True)
+    counts = encoded.copy(data=encoded.to_numpy().astype(encoding["dtype"]))
+    counts.attrs["units"] = encoding["units"]
+    decoded = coder.decode(counts).to_numpy()
+    if list(map(_identity, decoded)) != list(map(_identity, dates.flat)):
+        raise ValueError(
+            f"{encoding['units']!r} cannot hold its dates exactly: round() them, or convert them "
+            "with astype(str)"
+        )
+    return Stored(counts.to_numpy().reshape(dates.shape), counts.attrs, notes={"dtype": "cftime"})
+
+
+def _identity(date: Any) -> tuple[Any, ...]:
+    """cftime refuses to compare dates of different calendars, so those come first."""
+    return getattr(date, "calendar", None), getattr(date, "has_year_zero", None), date

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from gpuarr.changing.append import GrowingArray, Steps
 from gpuarr.changing.edges import Edge, EdgeSink
 from gpuarr.changing.rows import Batch, RowType
 from gpuarr.devices.host import HostArray
+from gpuarr.devices.memory import Memory, as_one_row
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats.labels import Labels
 from gpuarr.formats.manifest import Manifest, ragged_parts
 from gpuarr.formats.writing import Appender
 from gpuarr.pipeline.call import Call, Settings
+from gpuarr.pipeline.parts import Write
 from gpuarr.pipeline.stream import read_all
 from gpuarr.pipeline.write import write_all
 
@@ -53,6 +55,17 @@ class Table:
             zero, offsets = HostArray.of(np.zeros(1, "<i8")), (ragged_parts(n)[1] for n in ragged)
             self._take((self._growing[part].append(zero, call) for part in offsets), call)
         self.has_uncommitted_rows = True
+
+    def add_constants(self, more: Manifest, sources: Iterable[Memory]) -> None:
+        """Arrays that are written whole, and do not grow with the others."""
+        old, appender = self.manifest, self._appender
+        labels, xarray = {**old.labels, **more.labels}, {**more.xarray, **old.xarray}
+        self.manifest = replace(old, labels=labels, xarray=xarray)
+        if more.arrays:
+            with Call(self._settings) as call, interrupts.deferred(), appender.editing():
+                cast(Any, appender).add(replace(more, edition=old.edition))  # only HDF5 has several
+                rows = (each if each.shape else as_one_row(each) for each in sources)
+                write_all(map(Write, rows, more.arrays), appender, call)
 
     def start(self, names: list[str]) -> None:
         """Get arrays ready to grow."""

@@ -54,13 +54,20 @@ def is_xarray(value: object) -> bool:
     return "xarray" in sys.modules and any(is_a(value, f"xarray.{kind}") for kind in _XARRAY)
 
 
-def lost_labels(value: Any, *, keeps_attrs: bool = False) -> str | None:
+def holds_xarray(value: object) -> bool:
+    """Whether it is an xarray object, or a mapping with one among its values."""
+    if "xarray" not in sys.modules:
+        return False
+    return is_xarray(value) or (isinstance(value, Mapping) and any(map(is_xarray, value.values())))
+
+
+def lost_labels(value: Any) -> str | None:
     """What taking only the values of an xarray object would leave out."""
     if not is_xarray(value):
         return None
     coordinates = list(getattr(value, "coords", ()))
     parts = [f"coordinates {coordinates}"] if coordinates else []
-    parts += ["attributes"] if value.attrs and not keeps_attrs else []
+    parts += ["attributes"] if value.attrs else []
     if not parts:
         return None
     values = "each variable's data" if isinstance(value, Mapping) else "x.data"
@@ -68,20 +75,6 @@ def lost_labels(value: Any, *, keeps_attrs: bool = False) -> str | None:
         f"the {' and '.join(parts)} of an xarray object are left out. Store it whole with "
         f"gpuarr.save, or give {values}, with each coordinate's values as a further array."
     )
-
-
-def unlabelled(value: Any) -> Any:
-    """A DataArray's values, for a caller that keeps its dims and attributes. Others as they are."""
-    if not is_xarray(value) or isinstance(value, Mapping):
-        return value
-    if message := lost_labels(value, keeps_attrs=True):
-        process.warn_user(message)
-    return value.data if cuda.is_cupy_array(value.data) else value.to_numpy()
-
-
-def warn_of_labels(value: Any) -> None:
-    if message := lost_labels(value):
-        process.warn_user(message)
 
 
 def numpy_takes(value: Any) -> bool:
@@ -108,7 +101,8 @@ def readable(value: Any) -> Memory:
     if is_a(value, "jax.Array"):
         return jax_arrays.memory_of(value)
     check_plain(value)
-    warn_of_labels(value)
+    if message := lost_labels(value):
+        process.warn_user(message)
     if is_a(value, "PIL.Image.Image") and value.mode in ("P", "PA"):
         process.warn_user(
             "a palette image is stored as indices into its palette, which is left out: give "

@@ -30,7 +30,8 @@ def with_dtype(labels: Labels, dtype: np.dtype) -> Labels:
     """For values that replace those of another dtype, whose units would be wrong for them."""
     if not labels.xarray:
         return labels
-    notes = {**labels.xarray, "dtype": None}
+    notes = {key: note for key, note in labels.xarray.items() if key not in ("bytes", "encoding")}
+    notes["dtype"] = None
     dims = labels.dims[:-1] if notes.pop("text_length", None) and labels.dims else labels.dims
     added = dict(labels.xarray.get("added", {}))
     attrs = labels.attrs.without(added.keys() & _ABOUT_DTYPE)

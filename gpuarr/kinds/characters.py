@@ -1,4 +1,4 @@
-"""An xarray variable's text, which is stored as NetCDF has it: UTF-8 along one more axis."""
+"""An xarray variable's text or bytes, stored as NetCDF has them: along one more axis, as UTF-8."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,14 +18,18 @@ _CODEC = "utf-8", "surrogatepass"
 
 def to_characters(text: np.ndarray, width: int | None = None) -> np.ndarray:
     """The new axis has this width, or else that of the longest."""
-    encoded = np.array([item.encode(*_CODEC) for item in text.ravel().tolist()], f"S{width or ''}")
+    items: Any = text.ravel()
+    if text.dtype.kind != "S":
+        items = [item.encode(*_CODEC) for item in items.tolist()]
+    encoded = np.array(items, f"S{width or ''}")
     return encoded.view("S1").reshape(*text.shape, encoded.itemsize)
 
 
 def stored_labels(labels: Labels, shape: Shape, length: int) -> Labels:
     """Those of the characters, which have this shape, from those of the text."""
     attrs = labels.attrs.copy()
-    attrs.setdefault("_Encoding", "utf-8")
+    if not labels.xarray.get("bytes"):
+        attrs.setdefault("_Encoding", "utf-8")
     dims = labels.dims or (None,) * (len(shape) - 1)
     return Labels((*dims, f"string{shape[-1]}"), attrs, {**labels.xarray, "text_length": length})
 
@@ -33,33 +37,39 @@ def stored_labels(labels: Labels, shape: Shape, length: int) -> Labels:
 def as_text(read_labels: Callable[[str], Labels] | None, name: str, array: Any) -> Any:
     """The array as text, if its labels say that it is."""
     if isinstance(array, StoredArray) and array.dtype == "S1" and read_labels is not None:
-        length: Any = read_labels(name).xarray.get("text_length")
-        is_possible = type(length) is int and 0 < length <= MAX_ITEM_BYTES // 4
+        notes = read_labels(name).xarray
+        length: Any = notes.get("text_length")
+        kind, most = ("S", MAX_ITEM_BYTES) if notes.get("bytes") else ("U", MAX_ITEM_BYTES // 4)
+        is_possible = type(length) is int and 0 < length <= most
         if is_possible and array.shape and array.shape[-1]:
-            return Text(array, length)
+            return Text(array, length, kind)
     return array
 
 
 class Text(StoredArray):
-    def __init__(self, characters: StoredArray, length: int) -> None:
+    def __init__(self, characters: StoredArray, length: int, kind: str = "U") -> None:
         shape, chunks = characters.shape[:-1], characters.grid.chunks[:-1]
-        super().__init__(characters.path, characters.name, shape, np.dtype(f"U{length}"), chunks)
+        dtype = np.dtype(f"{kind}{length}")
+        super().__init__(characters.path, characters.name, shape, dtype, chunks)
         self.characters, self.length, self.is_remote = characters, length, characters.is_remote
 
     def labels(self, stored: Labels) -> Labels:
         """Undo `stored_labels`."""
         dims = (stored.dims or ())[:-1]
         notes = {key: value for key, value in stored.xarray.items() if key != "text_length"}
-        return Labels(dims if any(dims) else None, stored.attrs.without(("_Encoding",)), notes)
+        attrs = stored.attrs.without(("_Encoding",) if self.dtype.kind == "U" else ())
+        return Labels(dims if any(dims) else None, attrs, notes)
 
     def prepare(self, selection: Selection) -> None:
         self.characters.prepare(self._with_characters(selection))
 
     def read(self, selection: Selection, out: np.ndarray, zeroed: bool = False) -> None:
         characters = self.characters.read_new(self._with_characters(selection))
-        encoded = characters.view(f"S{characters.shape[-1]}").ravel().tolist()
+        encoded = characters.view(f"S{characters.shape[-1]}").ravel()
         try:
-            text = np.array([item.decode(*_CODEC) for item in encoded])
+            text = encoded
+            if self.dtype.kind == "U":
+                text = np.array([item.decode(*_CODEC) for item in encoded.tolist()])
             out.view(self.dtype)[...] = text.astype(self.dtype, casting="safe").reshape(out.shape)
         except (UnicodeError, TypeError):
             raise UnsupportedError(

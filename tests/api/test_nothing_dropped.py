@@ -111,8 +111,6 @@ def test_xarrays_labels(tmp_path):
     labelled = bare.assign_coords(ray=[1, 2, 3])
     unused = xarray.Dataset({"a": bare}, {"other": [1]})
     for value in (labelled, labelled.to_dataset(name="a"), unused):
-        with gpuarr.Writer(path, "w") as writer, pytest.warns(UserWarning, match="xarray"):
-            writer.append(value)
         with pytest.raises(ValueError, match="xarray"):
             gpuarr.pack([value] * 2, tmp_path / "packed.h5")
     with pytest.raises(ValueError, match="attributes of an xarray"):

@@ -1,4 +1,4 @@
-"""DataArrays where plain arrays go: in a mapping, a Writer, an editor and the other readers."""
+"""DataArrays where plain arrays go: in a mapping, and for the other readers."""
 
 import numpy as np
 import pytest
@@ -35,19 +35,6 @@ def test_coordinates_that_disagree_go_in_groups(path):
     assert_whole(xr.load_dataarray(path, engine="gpuarr", group="b"), second)
     gpuarr.save({"a": first.variable, "b": second.variable}, path)
     assert xr.load_dataset(path, engine="gpuarr")["b"].variable.identical(second.variable)
-
-
-def test_a_writer_and_an_editor_keep_dims_and_attributes(path):
-    attrs = {"units": "days since 2000", "raw": b"\xff"}
-    array = xr.DataArray(np.ones((4, 2)), dims=("time", "y"), attrs=attrs)
-    with gpuarr.Writer(path, "w") as writer:
-        for batch in (array[:1], array[1:]):
-            writer.append({"a": batch})
-    with gpuarr.open(path, mode="r+") as file:
-        file["b"] = array
-        with pytest.warns(UserWarning, match=r"coordinates \['y'\]"):
-            file["c"] = array.assign_coords(y=[1, 2])
-    assert_whole(xr.load_dataset(path, engine="gpuarr"), xr.Dataset(dict.fromkeys("abc", array)))
 
 
 def test_text_that_an_editor_copies_stays_text(path):

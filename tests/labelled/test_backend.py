@@ -142,3 +142,42 @@ def test_a_copy_is_whole(path, make, how):
         assert main(["convert", str(path), str(path.with_name("b.h5"))]) == 0
     load = xr.load_dataset if make is weather else xr.load_dataarray
     assert_whole(load(path.with_name("b.h5"), engine="gpuarr"), original)
+
+
+def test_a_time_that_an_edit_put_out_of_range_does_not_wrap_around(path):
+    gpuarr.save(weather(), path)
+    with gpuarr.open(path, mode="r+") as file:
+        file["time"][3] = np.datetime64("3000-01-01")
+    with pytest.raises(OverflowError, match="drop_variables"):
+        xr.load_dataset(path, engine="gpuarr")
+    assert_whole(
+        xr.load_dataset(path, engine="gpuarr", drop_variables="time"), weather().drop_vars("time")
+    )
+    assert gpuarr.load(path, name="time")[3] == np.datetime64("3000-01-01")
+
+
+def test_what_was_saved_undecoded_is_decoded_once_and_only_on_request(path):
+    packed = ("time", np.int16([4, -9]), {"scale_factor": 0.5, "_FillValue": -9})
+    raw = xr.Dataset({"t": packed}, {"time": ("time", [0, 1], {"units": "days since 2000-01-01"})})
+    gpuarr.save(raw, path)
+    assert_whole(xr.load_dataset(path, engine="gpuarr"), raw)
+    found = xr.load_dataset(path, engine="gpuarr", mask_and_scale=True)
+    assert_whole(found, xr.decode_cf(raw, decode_times=False))
+    gpuarr.save(decoded := xr.decode_cf(raw), path)
+    found = xr.load_dataset(path, engine="gpuarr", mask_and_scale=True, decode_times=True)
+    assert_whole(found, decoded)
+    gpuarr.save(weather(), path)
+    options = {"mask_and_scale": True, "decode_times": True, "decode_coords": "all"}
+    assert_whole(xr.load_dataset(path, engine="gpuarr", **options), weather())
+
+
+def test_times_keep_the_units_and_calendar_of_their_encoding(path):
+    dataset, units = weather(), "days since 1850-01-01"
+    calendars = {"time": "standard", "model_day": "360_day"}
+    for name, calendar in calendars.items():
+        dataset[name].encoding = {"units": units, "calendar": calendar}
+    gpuarr.save(dataset, path)
+    found = xr.load_dataset(path, engine="gpuarr")
+    assert_whole(found, dataset)
+    for name in calendars:
+        assert found[name].encoding.items() >= dataset[name].encoding.items()

@@ -1,13 +1,14 @@
 """A colleague without gpuarr sees named dimensions, coordinates, times and text."""
 
 import datetime
+import warnings
 
 import hdf5plugin  # noqa: F401 (it gives h5netcdf the filter)
 import numpy as np
 import pytest
 
 import gpuarr
-from tests.labelled.samples import weather, xr
+from tests.labelled.samples import cftime, weather, xr
 
 netcdf = pytest.importorskip("netCDF4")
 pytest.importorskip("h5netcdf")
@@ -72,3 +73,14 @@ def test_netcdf4_by_itself(path):
     assert dates["time"][1] == datetime.datetime(2020, 1, 2, 6)
     assert dates["due"] == [datetime.datetime(2030, 1, 1), None]
     assert dates["model_day"] == dataset["model_day"].values.tolist()
+
+
+@pytest.mark.parametrize(("engine", "codec"), READERS)
+def test_bytes_and_dates_far_from_1970(path, engine, codec):
+    dates = [cftime.DatetimeNoLeap(year, 1, 1, microsecond=year) for year in (1, 203, 501)]
+    variables = {"flags": (("y", "x"), [[b"a", b""], [b"\xff", b"c"]]), "dates": ("n", dates)}
+    dataset = xr.Dataset({**variables, "raw": ("y", [b"\xff\0\xfe", b"ok"])})
+    gpuarr.save(dataset, path, codec=codec)
+    with warnings.catch_warnings(action="ignore"):  # that it falls back to cftime
+        assert_identical(xr.load_dataset(path, engine=engine), dataset)
+    np.testing.assert_array_equal(gpuarr.load(path, "cpu")["raw"], dataset["raw"], strict=True)

@@ -8,7 +8,7 @@ from functools import partial
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d
+from h5py import h5a, h5d, h5s
 
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats.arrays import Attrs, StoredArray
@@ -27,6 +27,7 @@ from gpuarr.formats.hdf5.stock_copies import group_copies
 from gpuarr.formats.hdf5.stock_labels import StockLabels
 from gpuarr.formats.hdf5.superblock import SIGNATURE, SUPERBLOCK_BYTES, declared_size
 from gpuarr.formats.manifest import MANIFEST_NAME, Manifest, check_attrs, same_attrs
+from gpuarr.formats.own_arrays import scalar_checksum
 from gpuarr.formats.writing import cannot_continue
 from gpuarr.storage.locked_file import LockedFile
 
@@ -111,6 +112,13 @@ class Hdf5Appender:
             self._datasets[name] = h5d.open(self._hdf5.id, name.encode())
         return self._datasets[name]
 
+    def add(self, more: Manifest) -> None:
+        """Arrays at their full size, whose chunks are all still to be written."""
+        for spec in more.arrays:
+            self.resize(spec)
+        self._labels.take_in(more)
+        self._arrays.update(more)
+
     def resize(self, spec: ArraySpec) -> None:
         if spec.name in self._created:
             self._dataset(spec.name).set_extent(spec.shape)
@@ -123,9 +131,20 @@ class Hdf5Appender:
     ) -> None:
         assert self._bridge is not None
         dataset, mask = self._dataset(spec.name), mask_for(self._edition)
-        for index, (start, end) in zip(indices, itertools.pairwise(edges), strict=True):
-            dataset.write_direct_chunk(spec.grid.origin(index), data[start:end], mask)
+        if spec.encoding == "scalar":
+            self._write_scalar(spec, data[edges[0] : edges[1]])
+        else:
+            for index, (start, end) in zip(indices, itertools.pairwise(edges), strict=True):
+                dataset.write_direct_chunk(spec.grid.origin(index), data[start:end], mask)
         self._bridge.check()
+
+    def _write_scalar(self, spec: ArraySpec, data: memoryview) -> ArraySpec:
+        """Returns the spec with its checksum."""
+        dataset, value = self._dataset(spec.name), np.frombuffer(data, np.uint8)
+        dataset.write(h5s.ALL, h5s.ALL, value, dataset.get_type())
+        spec = spec.copy(spec.name, spec.salt, scalar_checksum(spec, value))
+        self._arrays.update(Manifest((spec,), False, {}))
+        return spec
 
     def describe(self, manifest: Manifest) -> None:
         self._arrays.update(manifest)

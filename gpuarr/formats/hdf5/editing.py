@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from h5py import h5d, h5s
+from h5py import h5d
 
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.errors import UnsupportedError
@@ -22,7 +22,7 @@ from gpuarr.formats.hdf5.scales import RESERVED_ATTRS
 from gpuarr.formats.hdf5.stock_copies import SPARSE_MARKS, sparse_marks
 from gpuarr.formats.labels import Labels, no_labels
 from gpuarr.formats.manifest import LONE_NAME, Manifest, ragged_parts
-from gpuarr.formats.own_arrays import open_scalar, scalar_checksum
+from gpuarr.formats.own_arrays import open_scalar
 from gpuarr.formats.sparse_spec import sparse_parts
 from gpuarr.storage.locked_file import LockedFile
 
@@ -161,10 +161,7 @@ class Hdf5Editor(Hdf5Appender):
     ) -> None:
         dataset, written = self._dataset(spec.name), self._written_of(spec)
         if spec.encoding == "scalar":
-            value = np.frombuffer(data[edges[0] : edges[1]], np.uint8)
-            dataset.write(h5s.ALL, h5s.ALL, value, dataset.get_type())
-            self._specs[spec.name] = spec.copy(spec.name, spec.salt, scalar_checksum(spec, value))
-            self._arrays.update(Manifest((self._specs[spec.name],), False, {}))
+            self._specs[spec.name] = self._write_scalar(spec, data[edges[0] : edges[1]])
         else:
             metadata_bytes = _LEAST_METADATA_BYTES + 2 * len(self._manifest_text or b"")
             if not self._reserve and edges[1] - edges[0] > metadata_bytes:
