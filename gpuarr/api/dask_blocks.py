@@ -21,7 +21,7 @@ from gpuarr.devices.memory import LazyArray, as_one_row, nbytes_of
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats.writing import ChunkSink
 from gpuarr.layout.dtypes import check_storable
-from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, Shape, trim_to_blocks
+from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, Shape, is_volume, trim_to_blocks
 from gpuarr.pipeline.call import Call
 from gpuarr.pipeline.parts import Write
 from gpuarr.pipeline.write import write_all
@@ -46,13 +46,24 @@ def chunks_for(array: Any, default_chunks: Callable[[Shape], Shape]) -> Shape:
     """Chunks that follow the blocks, since others could each need a part of every block."""
     shape, item_bytes = array.shape, array.dtype.itemsize
     block = tuple(max(1, extent) for extent in array.chunksize)
-    if math.prod(block) * item_bytes <= CHUNK_BYTES:
+    if is_volume(shape, item_bytes):
+        box = default_chunks(shape)
+        part = tuple(map(min, box, block))
+        # Thin blocks are joined to fill a box, as long as what Dask then holds stays small.
+        limit = _BATCH_BYTES * math.prod(part) // math.prod(block)
+        joined = Grid(box, part, item_bytes).whole_chunks(limit)
+        wanted = tuple(extent - extent % step for extent, step in zip(joined, part, strict=True))
+    elif math.prod(block) * item_bytes <= CHUNK_BYTES:
         wanted = Grid(shape, block, item_bytes).whole_chunks(CHUNK_BYTES)
         return trim_to_blocks(shape, wanted, item_bytes)
-    wanted = tuple(map(min, default_chunks(block), block))
+    else:
+        wanted = tuple(map(min, default_chunks(block), block))
 
     def is_usable(chunks: Shape) -> bool:
         has_fair_size = CHUNK_BYTES // 64 <= math.prod(chunks) * item_bytes <= 8 * CHUNK_BYTES
+        sides = zip(chunks[-3:], shape[-3:], strict=True)
+        if is_volume(shape, item_bytes) and any(4 * extent >= size for extent, size in sides):
+            return False
         return has_fair_size and trim_to_blocks(shape, chunks, item_bytes) == chunks
 
     # A chunk that spans two blocks makes Dask keep both.
@@ -67,7 +78,7 @@ def chunks_for(array: Any, default_chunks: Callable[[Shape], Shape]) -> Shape:
 def _dividing(lengths: Shape, wanted: int) -> set[int]:
     """The nearest extents, below and above, that go evenly into all blocks but the last."""
     common = math.gcd(*lengths[:-1])
-    if common % wanted == 0:
+    if common % wanted == 0 or wanted % common == 0:
         return {wanted}
     small = [n for n in range(1, math.isqrt(common) + 1) if common % n == 0]
     divisors = sorted({*small, *(common // n for n in small)})

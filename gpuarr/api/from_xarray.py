@@ -148,7 +148,8 @@ class XarrayContents(Contents):
 
 
 def _default_chunks(dtype: np.dtype, format: Format, how: Compression, shape: Shape) -> Shape:
-    return plan_array("a Dask block", shape, dtype, format.encoding(shape, how), how, None).chunks
+    encoding = format.encoding(shape, how)
+    return plan_array("a Dask array", shape, dtype, encoding, how, None, box_step=1).chunks
 
 
 def _coarse_times(members: Mapping[str, Member]) -> dict[str, xarray.Variable]:

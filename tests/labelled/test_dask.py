@@ -92,11 +92,24 @@ def test_few_blocks_are_alive_at_once(path, blocks, scheduler):
 )
 def test_default_chunks_do_not_span_large_blocks(blocks, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.setattr(dask_blocks, "is_volume", lambda *_: False)
     array = da.empty((1024, 512, 512), chunks=blocks, dtype="f4")
     chunks = dask_blocks.chunks_for(array, lambda shape: plan_chunks(shape, 4, 4 << 20)[0])
     assert 64 << 10 <= 4 * np.prod(chunks) <= 32 << 20
     for lengths, extent in zip(array.chunks, chunks, strict=True):
         assert not any(length % extent for length in lengths[:-1])
+
+
+@pytest.mark.parametrize("blocks", [(192, 384, 384), (1, 384, 384), (384, 32, 32), (96, 96, 96)])
+def test_a_volume_is_cut_into_boxes(path, blocks, monkeypatch):
+    def stop(arrays, specs, *_):
+        raise LookupError(*specs[0].chunks)
+
+    monkeypatch.undo()
+    monkeypatch.setattr(dask_blocks, "write_blocks", stop)
+    with pytest.raises(LookupError) as caught:
+        gpuarr.save(xr.DataArray(da.zeros((384, 384, 384), "u1", chunks=blocks)), path)
+    assert max(caught.value.args) < 384 // 4 and np.prod(caught.value.args) >= 64 << 10
 
 
 def test_a_background_save_with_no_room_for_a_copy(path, monkeypatch):
