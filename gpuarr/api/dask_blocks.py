@@ -76,9 +76,9 @@ def chunks_for(array: Any, default_chunks: Callable[[Shape], Shape]) -> Shape:
 
 
 def _dividing(lengths: Shape, wanted: int) -> set[int]:
-    """The nearest extents, below and above, that go evenly into all blocks but the last."""
+    """The nearest extents, below and above, that go evenly into the blocks, or join equal ones."""
     common = math.gcd(*lengths[:-1])
-    if common % wanted == 0 or wanted % common == 0:
+    if common % wanted == 0 or (common == max(lengths) and wanted % common == 0):
         return {wanted}
     small = [n for n in range(1, math.isqrt(common) + 1) if common % n == 0]
     divisors = sorted({*small, *(common // n for n in small)})

@@ -5,10 +5,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from gpuarr import interrupts
 from gpuarr.api.committing import CheckedAttrs, Committer
 from gpuarr.api.compression_options import CompressionOptions
 from gpuarr.api.writer_options import WriterOptions
+from gpuarr.changing.casting import cast_exactly
 from gpuarr.changing.rows import Batch, take_batch
 from gpuarr.changing.table import Table
 from gpuarr.devices import intake
@@ -185,7 +188,10 @@ class Writer(Committer):
         batches, counts = {}, {}
         for name, value in rows.items():
             try:
-                batch = take_batch(value, table.row_types.get(name))
+                known = table.row_types.get(name)
+                if known and table.manifest.xarray and _are_times(value, known.dtype):
+                    value = cast_exactly(value, known.dtype)  # `save` may have coarsened the unit
+                batch = take_batch(value, known)
             except (TypeError, ValueError) as error:
                 kind = TypeError if isinstance(error, TypeError) else ValueError
                 raise kind(f"cannot append to {name!r}: {error}") from None
@@ -218,3 +224,7 @@ class Writer(Committer):
                 f"{sorted(self._names)} grow together in this Writer, as its first batch set, but "
                 f'this batch has {names}. To append to other arrays, open another with mode="a".'
             )
+
+
+def _are_times(value: Any, stored: np.dtype) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == stored.kind == "M"

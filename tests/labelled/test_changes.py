@@ -107,6 +107,14 @@ def test_a_new_files_fixed_coordinates_stay_as_they_were_given(path):
     assert_whole(load(path, batch), xr.concat([weather()["t"]] * 2, "time"))
 
 
+def test_plain_times_continue_a_coordinate_that_was_stored_in_seconds(path):
+    array = weather()["t"]
+    gpuarr.save(array[:1], path)
+    with gpuarr.Writer(path, "a") as writer:
+        writer.append({"data": array.values[1:], "time": array["time"].values[1:]})
+    assert_whole(load(path, array), array)
+
+
 def test_a_b2nd_file_takes_no_coordinates(tmp_path):
     array, path = weather()["t"], tmp_path / "a.b2nd"
     with gpuarr.Writer(path) as writer:

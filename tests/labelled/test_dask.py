@@ -109,7 +109,7 @@ def test_a_volume_is_cut_into_boxes(path, blocks, monkeypatch):
     monkeypatch.setattr(dask_blocks, "write_blocks", stop)
     with pytest.raises(LookupError) as caught:
         gpuarr.save(xr.DataArray(da.zeros((384, 384, 384), "u1", chunks=blocks)), path)
-    assert max(caught.value.args) < 384 // 4 and np.prod(caught.value.args) >= 64 << 10
+    assert max(caught.value.args) < 384 // 4 and np.prod(caught.value.args) >= 32 << 10
 
 
 def test_a_background_save_with_no_room_for_a_copy(path, monkeypatch):
