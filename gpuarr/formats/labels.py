@@ -1,7 +1,7 @@
 """An array's labels: the names of its axes, and its own attributes."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuarr.formats.arrays import Attrs
@@ -54,12 +54,16 @@ def in_sight_of(name: str, leaf: str) -> Iterable[str]:
         name = name.rpartition("/")[0]
 
 
+def _nearest(name: str, leaf: str, names: Container[str]) -> str:
+    return next((path for path in in_sight_of(name, leaf) if path in names), "")
+
+
 def axis_coordinates(labels: Mapping[str, Labels], shapes: Mapping[str, Shape]) -> set[str]:
     """The arrays that are named after a dimension and run along it, with or without dims."""
     found = set()
     for name, each in labels.items():
         for dim, length in zip(each.dims or (), shapes[name], strict=False):
-            other = beside(name, dim or "")
+            other = _nearest(name, dim or "", shapes)
             its_dims = labels[other].dims if other in labels else None
             if its_dims[0] == dim if its_dims else shapes.get(other) == (length,):
                 found.add(other)
@@ -77,8 +81,7 @@ def coordinates(
         for listed in map(attrs.get, _COORDINATE_LISTS):
             # A name may itself hold spaces.
             for leaf in [listed, *listed.split()] if isinstance(listed, str) else ():
-                nearest = (name for name in in_sight_of(owner, leaf.lstrip("/")) if name in shapes)
-                found.add(next(nearest, ""))
+                found.add(_nearest(owner, leaf.lstrip("/"), shapes))
     return found - {""}
 
 

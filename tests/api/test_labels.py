@@ -320,6 +320,13 @@ def test_rounding_spares_listed_coordinates_and_marks_for_missing_values():
         gpuarr.save(gpuarr.open("a.h5"), "b.h5", keep_bits={"marked": 2})
 
 
+@pytest.mark.parametrize("write", [save_at_once, write_in_batches])
+def test_rounding_spares_a_coordinate_that_groups_share(write):
+    write({"run1/u": U, "run2/u": U, "time": TIME}, dims=("time", "x"), keep_bits=3)
+    with gpuarr.open("a.h5") as file:
+        assert (file["time"].dims, file["time"][:].tolist()) == (("time",), TIME.tolist())
+
+
 def test_create_rounds_a_coordinate_since_it_is_named():
     with gpuarr.open("a.h5", mode="w") as file:
         file.create("x", 2, "f4", abs_error=0.5, dims="x")[...] = [1.25, 2.75]
