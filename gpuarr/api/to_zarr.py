@@ -20,7 +20,7 @@ from gpuarr.kinds.opening import AnyArray
 from gpuarr.kinds.ragged import StoredRagged
 from gpuarr.kinds.sparse import StoredSparse
 from gpuarr.kinds.variable_length import FixedWidth
-from gpuarr.layout.grid import CHUNK_BYTES, Box, Grid, box_shape
+from gpuarr.layout.grid import BOX_PARTS, CHUNK_BYTES, Box, Grid, Shape, box_shape, is_volume
 from gpuarr.layout.selection import everything, from_box
 from gpuarr.pipeline.call import Call
 from gpuarr.scheduler import Work
@@ -91,8 +91,7 @@ class ZarrPlan:
                 data_type = writing.text_type("str")
             else:
                 data_type = writing.data_type_of(array.name, array.dtype)
-            # Whole chunks of the source, so that each is decoded once.
-            chunks = array.grid.whole_chunks(CHUNK_BYTES) if array.shape else ()
+            chunks = _joined_chunks(array.grid) if array.shape else ()
         self._arrays.append((writing.NewArray(name, array.shape, data_type, chunks, labels), array))
 
     def _jobs(
@@ -133,6 +132,15 @@ def _check_xarray_notes(source: ConvertSource) -> None:
         raise UnsupportedError(
             f"Zarr cannot hold {problems[0]}: pass --drop-attrs to copy the values, or write .h5"
         )
+
+
+def _joined_chunks(grid: Grid) -> Shape:
+    """Whole chunks of the source, so that each is decoded once. A volume's boxes stay boxes."""
+    if is_volume(grid.shape, grid.item_bytes):
+        sides = zip(grid.shape, grid.chunks, strict=True)
+        longest = (min(size, n * max(1, size // BOX_PARTS // n)) for size, n in sides)
+        grid = Grid(tuple(longest), grid.chunks, grid.item_bytes)
+    return grid.whole_chunks(CHUNK_BYTES)
 
 
 def _for_one_pass(array: AnyArray) -> AnyArray:

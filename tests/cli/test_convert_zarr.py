@@ -77,6 +77,12 @@ def test_every_dtype_and_shape_keeps_its_values(run, small_chunks):
     assert gpuarr.open("b.h5").attrs == gpuarr.open("a.h5").attrs
 
 
+def test_a_volumes_boxes_stay_boxes(run):
+    gpuarr.save(np.broadcast_to(np.float32(1), (256, 256, 256)), "a.h5")
+    assert run("convert a.h5 a.zarr").status == 0
+    assert max(zarr.open_array("a.zarr").chunks) < 256 / 4
+
+
 def test_a_name_is_never_lost_to_the_root(run):
     with h5py.File("one.h5", "w") as file:
         file["depth"] = X
