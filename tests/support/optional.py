@@ -8,7 +8,7 @@ OPTIONAL = {
     *("dask", "distributed", "huggingface_hub", "hypothesis", "jax", "matplotlib", "pandas", "PIL"),
     *("psutil", "safetensors", "scipy", "skimage", "sklearn", "torch", "xdist", "zarr"),
     *("anndata", "h5netcdf", "moto", "netCDF4", "obstore", "tensorstore", "xarray", "zipnn"),
-    *("cftime", "flax", "lightning", "optax"),
+    *("cftime", "flax", "lightning", "omegaconf", "optax"),
 }
 
 
