@@ -151,27 +151,11 @@ AVX2 void unshuffle_fixed(const u8* const* __restrict planes, size_t count, u8* 
   loops::unshuffle<Size>(planes, i, count, Size, Delta, out);
 }
 
-void shuffle(const u8* elements, u32 count, u32 size, bool delta, u8* planes) {
-  loops::with_element_size(size, [&](auto fixed) {
-    if constexpr (!fixed()) {
-      loops::shuffle<0>(elements, 0, count, size, delta, planes);
-    } else {
-      (delta ? shuffle_fixed<fixed(), true> : shuffle_fixed<fixed(), false>)(elements, count,
-                                                                             planes);
-    }
-  });
-}
-
-void unshuffle(const u8* const* planes, u32 count, u32 size, bool delta, u8* out) {
-  loops::with_element_size(size, [&](auto fixed) {
-    if constexpr (!fixed()) {
-      loops::unshuffle<0>(planes, 0, count, size, delta, out);
-    } else {
-      (delta ? unshuffle_fixed<fixed(), true> : unshuffle_fixed<fixed(), false>)(planes, count,
-                                                                                 out);
-    }
-  });
-}
+template <u32 Size, bool Delta>
+struct Filters {
+  static constexpr auto shuffle = shuffle_fixed<Size, Delta>;
+  static constexpr auto unshuffle = unshuffle_fixed<Size, Delta>;
+};
 
 AVX2 inline u64 repeat_bits(const u8* at) {
   return u32(_mm256_movemask_epi8(_mm256_cmpeq_epi8(load(at), load(at - 1))));
@@ -213,8 +197,17 @@ AVX2 void round_floats(const u8* in, size_t size, Rounding how, u8* out) {
 bool add_avx2(Kernels& table) {
   __builtin_cpu_init();
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return false;
-  table = {"avx2",         shuffle,         unshuffle, mark_repeats, huffman_encode, true,
-           huffman_decode, huffman_prepare, crc32c,    fletcher32,   round_floats};
+  table = {"avx2",
+           loops::shuffle_with<Filters>,
+           loops::unshuffle_with<Filters>,
+           mark_repeats,
+           huffman_encode,
+           true,
+           huffman_decode,
+           huffman_prepare,
+           crc32c,
+           fletcher32,
+           round_floats};
   return true;
 }
 

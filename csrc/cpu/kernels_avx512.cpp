@@ -114,27 +114,11 @@ AVX512 void unshuffle_fixed(const u8* const* __restrict planes, size_t count, u8
   loops::unshuffle<Size>(planes, i, count, Size, Delta, out);
 }
 
-void shuffle(const u8* elements, u32 count, u32 size, bool delta, u8* planes) {
-  loops::with_element_size(size, [&](auto fixed) {
-    if constexpr (!fixed()) {
-      loops::shuffle<0>(elements, 0, count, size, delta, planes);
-    } else {
-      (delta ? shuffle_fixed<fixed(), true> : shuffle_fixed<fixed(), false>)(elements, count,
-                                                                             planes);
-    }
-  });
-}
-
-void unshuffle(const u8* const* planes, u32 count, u32 size, bool delta, u8* out) {
-  loops::with_element_size(size, [&](auto fixed) {
-    if constexpr (!fixed()) {
-      loops::unshuffle<0>(planes, 0, count, size, delta, out);
-    } else {
-      (delta ? unshuffle_fixed<fixed(), true> : unshuffle_fixed<fixed(), false>)(planes, count,
-                                                                                 out);
-    }
-  });
-}
+template <u32 Size, bool Delta>
+struct Filters {
+  static constexpr auto shuffle = shuffle_fixed<Size, Delta>;
+  static constexpr auto unshuffle = unshuffle_fixed<Size, Delta>;
+};
 
 // What has the same CRC as `v`, from `Bytes` further on.
 template <u32 Bytes>
@@ -178,8 +162,8 @@ bool add_avx512(Kernels& table) {
     return false;
   }
   table.name = "avx512";
-  table.shuffle = shuffle;
-  table.unshuffle = unshuffle;
+  table.shuffle = loops::shuffle_with<Filters>;
+  table.unshuffle = loops::unshuffle_with<Filters>;
   table.huffman_encode = huffman_encode;
   table.uses_pairs = false;
   table.huffman_decode = huffman_decode;

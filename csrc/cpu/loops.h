@@ -58,6 +58,31 @@ GPUARR_LOOP void unshuffle(const u8* const* __restrict planes, size_t first, siz
   }
 }
 
+// For a table whose `Filters<Size, Delta>` has vector code for each fixed size.
+template <template <u32, bool> class Filters>
+void shuffle_with(const u8* elements, u32 count, u32 size, bool delta, u8* planes) {
+  with_element_size(size, [&](auto fixed) {
+    if constexpr (fixed() == 0) {
+      shuffle<0>(elements, 0, count, size, delta, planes);
+    } else {
+      (delta ? Filters<fixed(), true>::shuffle : Filters<fixed(), false>::shuffle)(elements, count,
+                                                                                   planes);
+    }
+  });
+}
+
+template <template <u32, bool> class Filters>
+void unshuffle_with(const u8* const* planes, u32 count, u32 size, bool delta, u8* out) {
+  with_element_size(size, [&](auto fixed) {
+    if constexpr (fixed() == 0) {
+      unshuffle<0>(planes, 0, count, size, delta, out);
+    } else {
+      (delta ? Filters<fixed(), true>::unshuffle : Filters<fixed(), false>::unshuffle)(planes,
+                                                                                       count, out);
+    }
+  });
+}
+
 // The marks of bytes [first, first + 64), where the vector forms would read out of bounds.
 GPUARR_LOOP u64 edge_marks(const u8* data, u32 first, u32 size) {
   u64 marks = 0;

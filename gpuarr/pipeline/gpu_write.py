@@ -20,7 +20,7 @@ from gpuarr.engines.cuda.batches import ALIGNMENT, JOB, RESULT, most_bytes, new_
 from gpuarr.errors import DeviceError
 from gpuarr.formats.writing import ChunkSink
 from gpuarr.layout.dtypes import bits_dtype
-from gpuarr.layout.grid import Shape, Stack, divide_up, patches, round_up
+from gpuarr.layout.grid import Patch, Shape, Stack, divide_up, patches, round_up
 from gpuarr.pipeline import engine_choice
 from gpuarr.pipeline.call import Call
 from gpuarr.pipeline.engine import Engine
@@ -219,9 +219,10 @@ def _stage(coding: _Coding, values: Memory, place: range, lane: Lane, call: Call
 def _by_chunk(values: Located, coding: _Coding) -> Iterator[tuple[int, Shape, Located]]:
     """Views of the full chunks and of the short ones, each with its staged place."""
     box = tuple(slice(0, size) for size in values.shape)
+    patch: Patch
     for patch in patches(coding.grid, box, values.strides, coding.staged_bytes):
-        offset, strides = patch.in_array
-        yield *patch.in_chunks, values.restride(offset, patch.shape, strides)
+        shape, (offset, strides), (place, pitches) = patch
+        yield place, pitches, values.restride(offset, shape, strides)
 
 
 class _Chunks(NamedTuple):
