@@ -132,7 +132,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     """Its fields, and whatever else it has been given, but for what it computes on demand."""
     fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
     found = {f.name: getattr(value, f.name) for f in fields if hasattr(value, f.name)}
-    for name, item in getattr(value, "__dict__", {}).items():
+    state: Any = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+    for name, item in ((in_dict or {}) | in_slots).items():
         if name != "__orig_class__" and not _is_cached(type(value), name):
             found[name] = item
     return found

@@ -49,7 +49,7 @@ class _Matcher:
     def __init__(self, plan_leaf: PlanLeaf) -> None:
         self._plan_leaf = plan_leaf
         self._seen: dict[int, Any] = {}
-        self._within_frozen = False
+        self._within_pytree = False
 
     def plan(self, saved: Any, live: Any, path: Path) -> Pending:
         if type(saved) in PLAIN and type(live) in PLAIN:  # which may come by the million
@@ -131,10 +131,11 @@ class _Matcher:
         are_mappings = isinstance(saved, dict) and isinstance(live, MutableMapping)
         own = None if are_mappings else classes.take_apart(live)
         if isinstance(own, Instance) and _is_sparse(own) == _is_sparse(saved):
-            outside = self._within_frozen
-            self._within_frozen = outside or own.kind == "pytree" or classes.is_frozen(live)
+            is_frozen_pytree = classes.is_frozen(live) and pytrees.take_apart(live) is not None
+            outside = self._within_pytree
+            self._within_pytree = outside or own.kind == "pytree" or is_frozen_pytree
             pending = self._instance(saved, live, own, path)
-            self._within_frozen = outside
+            self._within_pytree = outside
             return pending
         if own is not None or not isinstance(live, MutableMapping) or _is_sparse(saved):
             return self._replaced(saved, live, path, _other_type(saved, live))
@@ -156,7 +157,7 @@ class _Matcher:
     def _instance(self, saved: Any, live: Any, own: Instance, path: Path) -> Pending:
         """Static data that either side could not save stays as the live object has it."""
         if own.kind in ("dataclass", "namespace"):
-            live = self._unshared(live)
+            live = copy.copy(live) if classes.is_frozen(live) else self._unshared(live)
         both = *children(saved).items(), *own.items.items()
         kept = {key for key, item in both if isinstance(item, Omitted)}
         items = {key: item for key, item in children(saved).items() if key not in kept}
@@ -195,8 +196,8 @@ class _Matcher:
         return lambda: _replace(live, new())
 
     def _unshared(self, live: Any) -> Any:
-        """One container cannot take what was saved in two places, nor change in a frozen object."""
-        if (self._within_frozen or id(live) in self._seen) and not isinstance(live, tuple):
+        """One container cannot take what was saved in two places, nor change within a pytree."""
+        if (self._within_pytree or id(live) in self._seen) and not isinstance(live, tuple):
             is_other_mapping = isinstance(live, MutableMapping) and not isinstance(live, dict)
             live = dict(live) if is_other_mapping else copy.copy(live)
         self._seen[id(live)] = live

@@ -111,6 +111,20 @@ def test_out_changes_an_object_in_place_unless_it_is_frozen(path):
     assert_same(config.rate, W + 1)
 
 
+def test_out_fills_all_of_what_can_change_within_a_frozen_object(path):
+    checkpoint.save(Config(Run(W, 4)), path)
+    checkpoint.load(path, out=Config(run := Run(np.zeros(6))))
+    assert run.step == 5
+    assert_same(run.weights, W)
+
+
+def test_an_attribute_in_a_slot_of_a_base_class_is_kept(path, module):
+    base = type("Base", (), {"__slots__": ("hidden",)})
+    value = define(module, ["a"], bases=(base,))(1)
+    value.hidden = W
+    assert_same(round_trip(value, path).hidden, W)
+
+
 def test_an_object_that_is_twice_in_out_comes_apart(path):
     checkpoint.save([Namespace(n=1), Namespace(n=2)], path)
     assert [each.n for each in checkpoint.load(path, out=[Namespace(n=0)] * 2)] == [1, 2]

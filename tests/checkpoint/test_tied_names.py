@@ -1,6 +1,7 @@
 """A checkpoint's tied array, under each of its paths."""
 
 import enum
+import shutil
 
 import numpy as np
 import pytest
@@ -13,13 +14,18 @@ W = np.arange(6.0)
 Side = enum.Enum("Side", "LEFT")
 
 
-@pytest.fixture
-def path(tmp_path):
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
     # Enough arrays for an index of several pages, of which a load by name reads one.
     others = [np.array(n) for n in range(600)]
     state = {"embed": W, "head": W, "more": {(Side.LEFT, 1): [W]}, "others": others}
-    checkpoint.save(state, tmp_path / "c.h5", sync=False)
-    return tmp_path / "c.h5"
+    checkpoint.save(state, path := tmp_path_factory.mktemp("tied") / "c.h5", sync=False)
+    return path
+
+
+@pytest.fixture
+def path(saved, tmp_path):
+    return shutil.copyfile(saved, tmp_path / "c.h5")
 
 
 def test_each_way_of_reading_finds_it(path):
