@@ -1,6 +1,6 @@
 """xarray's objects in a Writer and an editor, where the file may have their coordinates already."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -97,21 +97,20 @@ class XarrayRows:
     def take(self, batch: Any, table: Table) -> dict[str, Any]:
         """Returns the rows of each array that grows."""
         members, rows = Members(), {}
-        if not intake.is_xarray(batch):
-            rows = members.add_among(batch)
-        elif (
-            intake.is_mapping(batch) or "main" in table.manifest.xarray or len(table.row_types) != 1
-        ):
+        has_one_array = len(table.row_types) == 1 and "main" not in table.manifest.xarray
+        if has_one_array and not intake.is_mapping(batch):
+            batch = dict.fromkeys(table.row_types, batch)
+        if intake.is_xarray(batch):
             members.add_whole(batch)
+            data = [name for name in members if not members[name].is_coordinate]
         else:
-            members.add_among({next(iter(table.row_types)): batch})
-        given = () if intake.is_xarray(batch) else batch
-        data = [name for name in members if name in given or not members[name].is_coordinate]
+            rows = members.add_among(batch)
+            data = [name for name in members if name in batch]
         axes = {beside(name, str(dim)) for name in data for dim in members[name].variable.dims[:1]}
-        fixed = {name: members.pop(name) for name in list(members) if name not in data}
-        for name, member in list(fixed.items()):
-            if any(beside(name, str(dim)) in axes for dim in member.variable.dims):
-                members[name] = fixed.pop(name)
+        fixed = {}
+        for name in [name for name in members if name not in data]:
+            if not _runs_along(axes, name, members[name].variable.dims):
+                fixed[name] = members.pop(name)
         if not table.row_types:
             self._start(members, fixed, table)
         else:
@@ -120,7 +119,7 @@ class XarrayRows:
             self._check_fixed(name, member.variable, table)
         for name, member in members.items():
             with naming(name.__repr__):
-                if any(beside(name, str(dim)) in axes for dim in member.variable.dims[1:]):
+                if _runs_along(axes, name, member.variable.dims[1:]):
                     raise ValueError("only its first axis can grow: transpose() the batch")
                 rows[name] = self._rows(name, member, table)
         return rows
@@ -142,9 +141,8 @@ class XarrayRows:
 
     def _check_fixed(self, name: str, given: xarray.Variable, table: Table) -> None:
         if name not in self._fixed and name in table.manifest.shapes:
-            with File(
-                self._path, Placement.parse("cpu"), True, Settings.parse("cpu", None)
-            ) as file:
+            placement, settings = Placement.parse("cpu"), Settings.parse("cpu", None)
+            with File(self._path, placement, True, settings) as file:
                 _check_coordinate(name, file[name], given)
             self._fixed[name] = given.copy()
         if name not in self._fixed or not self._fixed[name].equals(given):
@@ -170,11 +168,15 @@ class XarrayRows:
         return stored.values.tolist() if is_list else stored.values
 
 
+def _runs_along(axes: set[str], name: str, dims: Iterable[Any]) -> bool:
+    return any(beside(name, str(dim)) in axes for dim in dims)
+
+
 def _check_names(names: set[str], axes: set[str], table: Table) -> None:
     if extra := names - table.row_types.keys():
         raise ValueError(f"the file has no rows of {min(extra)!r}: start a new file, {_WITHOUT}")
     for name, labels in table.manifest.labels.items():
-        if name not in names and any(beside(name, str(dim)) in axes for dim in labels.dims or ()):
+        if name not in names and _runs_along(axes, name, labels.dims or ()):
             raise ValueError(f"{name!r} must grow too, along its first axis: add it to the batch")
 
 

@@ -133,4 +133,6 @@ def golden():
     """What the golden files hold, by their names."""
     dataset = weather()
     array = dataset["t"].stack(cell=("y", "x")).assign_attrs(raw=b"\xff", when=ATTRS["when"])
-    return {"dataset.h5": dataset, "dataarray.h5": array}
+    flags = xr.Dataset({"flags": ("time", [b"\xff", b"ok", b"", b"a"])}, {"time": dataset["time"]})
+    flags["time"].encoding = {"units": "days since 1850-01-01", "calendar": "standard"}
+    return {"dataset.h5": dataset, "dataarray.h5": array, "bytes.h5": flags}

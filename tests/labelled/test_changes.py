@@ -115,6 +115,27 @@ def test_plain_times_continue_a_coordinate_that_was_stored_in_seconds(path):
     assert_whole(load(path, array), array)
 
 
+def test_a_dataarray_continues_a_plain_file_only_without_coordinates(path):
+    array = weather()["t"]
+    gpuarr.save({"t": array.values}, path)
+    with gpuarr.Writer(path, "a") as writer:
+        with pytest.raises(ValueError, match=r"no rows of 'time'.*drop_vars"):
+            writer.append(array)
+        writer.append(array.drop_vars(list(array.coords)))
+    np.testing.assert_array_equal(gpuarr.load(path, "cpu")["t"][4:], array.values)
+
+
+def test_cupy(cupy, path):
+    array = weather()["t"]
+    on_gpu = array.copy(data=cupy.asarray(array.values))
+    with gpuarr.Writer(path) as writer:
+        writer.append(on_gpu[:1])
+        writer.append(on_gpu[1:])
+    with gpuarr.open(path, mode="r+") as file:
+        file["again"] = on_gpu
+    assert_whole(load(path, weather()), xr.Dataset({"data": array, "again": array}))
+
+
 def test_a_b2nd_file_takes_no_coordinates(tmp_path):
     array, path = weather()["t"], tmp_path / "a.b2nd"
     with gpuarr.Writer(path) as writer:

@@ -19,5 +19,8 @@ def test_it_opens_whole(name):
         assert_whole(xr.load_dataarray(path, engine="gpuarr"), expected)
         np.testing.assert_array_equal(gpuarr.load(path, "cpu"), expected.values, strict=True)
     else:
-        assert_whole(xr.load_dataset(path, engine="gpuarr"), expected)
-        assert gpuarr.load(path, "cpu")["x"].tolist() == ["Zürich", "Oslo", "東京"]
+        found = xr.load_dataset(path, engine="gpuarr")
+        assert_whole(found, expected)
+        assert found["time"].encoding.items() >= expected["time"].encoding.items()
+        for text in {"x", "flags"} & expected.variables.keys():
+            assert gpuarr.load(path, "cpu")[text].tolist() == expected[text].values.tolist()
