@@ -115,7 +115,7 @@ def _plan_largest_shard(
     # A length that Dask does not know is NaN, which is not above zero.
     shape = tuple(max((int(n) for n in lengths if n > 0), default=1) for lengths in parts)
     encoding = format_for(path).encoding(shape, compression)
-    plan = plan_array(LONE_NAME, shape, dtype, encoding, compression, chunks)
+    plan = plan_array(LONE_NAME, shape, dtype, encoding, compression, chunks, box_step=1)
     if plan.compression != compression:
         option = "abs_error" if compression.keep_bits is None else "keep_bits"
         raise ValueError(f"{option} rounds floats, but the dtype is {dtype}: drop {option}=")

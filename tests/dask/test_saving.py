@@ -101,6 +101,14 @@ def test_an_empty_array_needs_no_shards(tmp_path, shape):
         assert_same(loaded, array)
 
 
+def test_a_volume_reports_the_boxes_that_its_shards_have(tmp_path):
+    volume, path = np.zeros((128, 256, 256), "f4"), tmp_path / "x.h5"
+    gpuarr.dask.save(in_blocks(volume, volume.shape), path)
+    with gpuarr.open(path) as whole, gpuarr.open(shard_paths(path)[0]) as shard:
+        assert whole["data"].chunks == shard["data"].chunks
+        assert whole["data"].chunks[1:] != volume.shape[1:]
+
+
 def test_reductions_and_masks_are_saved_in_one_pass(tmp_path):
     x, path = da.from_array(ARRAY, (7, 20)), tmp_path / "a.h5"
     gpuarr.dask.save(x.max(), path)
