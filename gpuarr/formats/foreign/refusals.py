@@ -114,6 +114,11 @@ def for_folder(path: str) -> UnsupportedError | None:
             f"{path} is a Blosc2 array stored as a folder: make one file of it with "
             "blosc2.open(path).copy(urlpath=..., contiguous=True)."
         )
+    if os.path.exists(os.path.join(path, "__0_0.distcp")):
+        return UnsupportedError(
+            f"{path} is a distributed checkpoint in PyTorch's own format: load it with "
+            "torch.distributed.checkpoint.load(state, checkpoint_id=path)."
+        )
     return None
 
 
