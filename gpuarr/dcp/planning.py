@@ -23,12 +23,12 @@ from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.formats.sharded_spec import ShardedSpec, name_in_rank_file, rank_shard
 from gpuarr.formats.tree_names import Names
 from gpuarr.formats.tree_spec import Path
-from gpuarr.layout.grid import Box, Shape, c_strides
+from gpuarr.layout.grid import CHUNK_BYTES, Box, Shape, c_strides
 
 BYTE = np.dtype(np.uint8)
 
 # The plain values share this much of the tree, since every rank reads all of that.
-_PLAIN_BYTES = 4 << 20
+_PLAIN_BYTES = 16 << 20
 
 ItemId = tuple[str, Shape | None]  # a key, and a tensor's offsets
 _Part = tuple[int, Shape, Shape]  # a rank, and the offsets and sizes of what it holds
@@ -91,7 +91,7 @@ class Layout:
 
     def pickled(self, key: str, rank: int, size: int) -> ShardedSpec:
         """For a value that the tree cannot hold."""
-        parts, chunks = ((size,),) if size else ((),), (min(max(size, 1), _PLAIN_BYTES),)
+        parts, chunks = ((size,),) if size else ((),), (min(max(size, 1), CHUNK_BYTES),)
         return self._spec(self.names[key], BYTE, parts, chunks, self.lossless, (rank,)[:size])
 
     def _plan_wholes(self, tensors: dict[str, Any], job: Save) -> dict[str, ArraySpec]:

@@ -17,8 +17,10 @@ import numpy as np
 import pytest
 
 import gpuarr
+from gpuarr.devices import intake
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.kinds.sharded import files
+from gpuarr.pipeline.read import CpuReader
 from gpuarr.pipeline.write import CpuWriter
 from gpuarr.storage.kept_open import MOST_OPEN
 from tests.support.samples import drop_index, manifest_of, resources
@@ -82,10 +84,16 @@ def test_plain_values_need_no_pickle(path, monkeypatch):
         assert file["model/b/c%d"].shape == (0, 40) and file["model/steps"][()] == 1
 
 
-@pytest.mark.parametrize(
-    "value", [Config(3), {1, 2}, (X, 1), np.arange(3), bytes(5 << 20)], ids=type
-)
+def test_the_names_of_thousands_of_parameters_stay_plain(path):
+    names = [f"model.layers.{n // 100}.mlp.experts.{n % 100}.gate_proj.weight" for n in range(5000)]
+    group = {"params": names, **{f"option {n}": n for n in range(30)}}
+    save(state := {"param_groups": [group]}, path)
+    assert gpuarr.checkpoint.load(path) == state
+
+
+@pytest.mark.parametrize("value", [Config(3), {1, 2}, (X, 1), np.arange(3), bytes(999)], ids=type)
 def test_other_values_stay_as_torch_pickled_them(path, value, monkeypatch):
+    monkeypatch.setattr("gpuarr.dcp.planning._PLAIN_BYTES", 999)
     save({"x": X, "more": {"value": value}}, path)
     assert_same(load({"more": {"value": None}}, path), {"more": {"value": value}})
     gpuarr.verify(path)
@@ -132,6 +140,14 @@ def test_the_reader_takes_any_file_of_named_arrays(path):
     )
 
 
+def test_a_folder_that_torch_wrote_is_named_as_such(tmp_path):
+    dcp.save({"x": X}, checkpoint_id=tmp_path)
+    with refused("PyTorch's own format.*checkpoint_id=path"):
+        load(state := {"x": X * 0}, tmp_path)
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert state["x"].equal(X)
+
+
 @pytest.mark.parametrize(
     ("state", "message"), [([X], "torch loads a dict"), ({0: X, "0": X}, "would call both")]
 )
@@ -150,6 +166,14 @@ def test_targets_may_be_strided_tied_or_of_another_dtype(path, monkeypatch):
     assert tied.equal(X) and state["d"].equal(X) and half.equal(X.bfloat16()) and state["e"] == 0
     with refused("one array for both"):
         load({"a": tied, "other": tied}, path)
+
+
+def test_another_shape_or_a_missing_key_changes_nothing(path):
+    save({"a": X, "b": X}, path)
+    for other, message in (({"b": X[1:] * 0}, "Size mismatch"), ({"c": X * 0}, "Missing key")):
+        with refused(message):
+            load(state := {"a": X * 0, **other}, path)
+        assert not state["a"].any()
 
 
 def test_the_options_mean_what_they_do_for_one_file(path, tmp_path):
@@ -369,6 +393,22 @@ def test_the_gpu_engine_writes_a_rank_file(path, cupy, monkeypatch):
     save({"x": X}, path, engine="gpu")
     assert on_the_cpu == [TREE_NAME]
     assert np.array_equal(gpuarr.load(path, 0, engine="gpu")["x"].get(), X)
+
+
+@pytest.mark.parametrize("box", [np.s_[:30, :40], np.s_[7:41, :40], np.s_[25:60, 3:9]])
+def test_the_gpu_engine_fills_a_ranks_part(path, cupy, monkeypatch, box):
+    """A CuPy array stands in for the tensor's memory, so that the simulator can run it."""
+    save_as_ranks(path, X, [[((0, 0), (30, 40))], [((30, 0), (30, 40))]])
+    target, reader = cupy.zeros(X[box].shape, "f4"), Reader(path, engine="gpu")
+    metadata = reader.read_metadata()
+    monkeypatch.setattr(intake, "writable", lambda _, real=intake.writable: real(target))
+    monkeypatch.setattr(CpuReader, "jobs", lambda _, reads: iter(()))
+    planner, origin = dcp.DefaultLoadPlanner(), [side.start or 0 for side in box]
+    planner.set_up_planner({"x": X[box] * 0}, metadata)
+    index, kind = MetadataIndex("x"), planning.LoadItemType.TENSOR
+    item = dcp.ReadItem(kind, index, (0, 0), index, tuple(origin), target.shape)
+    reader.read_data(dcp.LoadPlan([item]), planner).wait()
+    assert np.array_equal(target.get(), X[box])
 
 
 def golden_state():
