@@ -100,16 +100,14 @@ class StockLabels:
     def update(self, hdf5: h5py.File, labels: Mapping[str, Labels]) -> Scales:
         """Make the file show these. Returns the scales that it then has."""
         dims = {name: each.dims for name, each in labels.items() if each.dims}
+        stale = [n for n in {**self.copied, **labels} if self.copied.get(n) is not labels.get(n)]
         marks = self._marks
         if (dims or self._scales) and (self._gone or self._planned_for != (dims, self._shapes)):
             marks = self._update_scales(hdf5, labels)
             self._planned_for = dims, dict(self._shapes)
-        names = {**self.copied, **labels, **({} if marks is self._marks else self._marks | marks)}
-        for name in names:
-            old, new = self._marks.get(name, {}), marks.get(name, {})
-            is_same = marks is self._marks or self._are_current(old, new)
-            if not (is_same and self.copied.get(name) is labels.get(name)):
-                self._update_one(hdf5, name, labels, old, new)
+            stale += (name for name in self._marks | marks if not self._are_current(name, marks))
+        for name in dict.fromkeys(stale):
+            self._update_one(hdf5, name, labels, self._marks.get(name, {}), marks.get(name, {}))
         for path in self._gone:
             self._guests(hdf5).attach(hdf5, path, path in self._scales)
         self.copied, self._marks, self._gone = dict(labels), marks, set()
@@ -203,7 +201,8 @@ class StockLabels:
             self._marks = marks_for(self._scales, self._bare, found.numbers(self._scales))
         return self._found_guests
 
-    def _are_current(self, old: Marks, new: Marks) -> bool:
+    def _are_current(self, name: str, marks: Mapping[str, Marks]) -> bool:
+        old, new = self._marks.get(name, {}), marks.get(name, {})
         return old.keys() == new.keys() and all(self._is_current(key, old, new) for key in new)
 
     def _is_current(self, key: str, old: Marks, new: Marks) -> bool:
