@@ -180,7 +180,7 @@ def test_attrs_commit_with_the_rows_or_alone(tmp_path):
         writer.attrs["n"] = True
     assert repr(gpuarr.open(path).attrs) == "{'done': ['y'], 'n': True}"
     with h5py.File(path) as file:
-        assert (file.attrs["done"], "gone" in file.attrs) == (b'["y"]', False)
+        assert (file.attrs["done"].tolist(), "gone" in file.attrs) == ([b"y"], False)
     assert_holds(path, {"x": ROWS})
     before = path.read_bytes()
     gpuarr.Writer(path, "a").close()
