@@ -168,13 +168,12 @@ def _member(saved: Value, live: Any) -> Any:
     for kind in (type(live), own) if is_alike or own is None else (own,):
         if kind is None or not issubclass(kind, enum.Enum):
             continue
-        names = saved.member.split("|")  # a flag may have several
         if saved.member in kind.__members__:
             return kind[saved.member]
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            if issubclass(kind, enum.Flag) and all(name in kind.__members__ for name in names):
-                return kind(sum(kind[name].value for name in names))
-            if issubclass(kind, enum.Flag):
+        if issubclass(kind, enum.Flag):
+            with contextlib.suppress(KeyError):
+                return kind(sum(kind[name].value for name in saved.member.split("|")))
+            with contextlib.suppress(TypeError, ValueError):
                 return kind(saved.plain)
     return saved.plain
 

@@ -1,6 +1,6 @@
 """Finding a part of a checkpoint's tree by its keys."""
 
-from collections.abc import Hashable
+from collections.abc import Iterator
 from typing import Any
 
 from gpuarr.checkpoint.classes import as_saved_key
@@ -12,43 +12,30 @@ from gpuarr.formats.tree_spec import Path, children
 
 def find(root: Any, name: Any, file: str) -> Any:
     """`name` is a key, a tuple or list of keys, or their text between slashes."""
-    path = _keys_to(root, name) or (tuple(name) if isinstance(name, list | tuple) else (name,))
-    node = root
-    for depth, key in enumerate(path):
-        items = children(node)
-        if not isinstance(key, Hashable) or as_saved_key(key) not in items:
-            raise KeyError(
-                f"{file} has nothing named {name!r:.200}. {show(path[:depth])} has the keys: "
-                f"{some_of(items, 20)}."
-            )
-        node = items[as_saved_key(key)]
-    return node
+    deepest: tuple[Path, Any] = (), root
+    for path, node, rest in _walk(root, name, ()):
+        if isinstance(rest, list | tuple) and not rest:
+            return node
+        if len(path) > len(deepest[0]):
+            deepest = path, node
+    raise KeyError(
+        f"{file} has nothing named {name!r:.200}. {show(deepest[0])} has the keys: "
+        f"{some_of(children(deepest[1]), 20)}."
+    )
 
 
-def _keys_to(node: Any, name: Any) -> Path:
-    """For a key of `node`, or for text. If the text leads nowhere, its rest is the last key."""
-    items = children(node)
-    if any(key == as_saved_key(name) for key in items):
-        return (name,)
-    if not isinstance(name, str):
-        return ()
-    nearest: Path = ()
-    for key, item in items.items():
-        text = key_text(key)
-        if name.removesuffix("/") == text:
-            return (key,)
-        if name.startswith(f"{text}/"):
-            rest = name.removeprefix(f"{text}/")
-            path = (key, *(_keys_to(item, rest) or (rest,)))
-            if _leads_somewhere(node, path):
-                return path
-            nearest = nearest or path
-    return nearest
-
-
-def _leads_somewhere(node: Any, path: Path) -> bool:
-    for key in path:
-        if key not in children(node):
-            return False
-        node = children(node)[key]
-    return True
+def _walk(node: Any, name: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
+    """Each place that the name's start may lead to, with its rest. A key may hold slashes."""
+    yield path, node, name
+    items, whole = children(node), as_saved_key(name)
+    steps: list[tuple[Any, Any]] = [(key, ()) for key in items if key == whole]
+    if isinstance(name, list | tuple) and name:
+        first = as_saved_key(name[0])
+        steps += [(key, list(name[1:])) for key in items if key == first]
+    elif isinstance(name, str):
+        for key in items:
+            start = f"{key_text(key)}/"
+            if f"{name}/".startswith(start):
+                steps.append((key, name[len(start) :] or ()))
+    for key, rest in steps:
+        yield from _walk(items[key], rest, (*path, key))
