@@ -147,17 +147,12 @@ def test_tensors():
         pass
 
     plain = torch.from_numpy(X)
-    for value, advice, remedy in [
-        (
-            plain.as_subclass(Marked),
-            "as_subclass(torch.Tensor)",
-            lambda x: x.as_subclass(torch.Tensor),
-        ),
-        (plain.to_sparse(), "to_dense()", lambda x: x.to_dense()),
-    ]:
-        with advises(advice):
-            restored([value])
-        assert restored([remedy(value)])[0].equal(plain)
+    with advises("as_subclass(torch.Tensor)"):
+        restored([marked := plain.as_subclass(Marked)])
+    assert restored([marked.as_subclass(torch.Tensor)])[0].equal(plain)
+    with advises("to_dense()"):
+        gpuarr.load("a.h5", name="0", out=(sparse := (2 * plain).to_sparse()))
+    assert gpuarr.load("a.h5", name="0", out=sparse.to_dense()).equal(plain)
     bits = torch.arange(3, dtype=torch.uint8)
     with advises("save x.view(torch.uint8)"):
         saved(odd := bits.view(torch.bits8))

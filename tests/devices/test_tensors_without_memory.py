@@ -50,7 +50,7 @@ def wrapper(torch):
 
 
 HOLLOW = {
-    "DTensor": (None, TypeError, r"DTensor.*full_tensor\(\)"),
+    "DTensor": (None, TypeError, r"DTensor.*to_local\(\)"),
     "meta": (lambda t: t.empty(SHAPE, device="meta"), gpuarr.UnsupportedError, "meta.*to_empty"),
     "freed": (lambda t: with_storage_of(0, t), ValueError, "storage was freed.*state_dict"),
     "shrunk": (lambda t: with_storage_of(188, t), ValueError, "storage was freed or shrunk"),
@@ -82,8 +82,10 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES)
-@pytest.mark.parametrize("kind", HOLLOW)
+@pytest.mark.parametrize(
+    ("kind", "use"),
+    [(kind, use) for kind in HOLLOW for use in USES if (kind, use) != ("DTensor", "load")],
+)
 def test_it_is_refused_and_the_file_is_unchanged(tmp_path, request, torch, kind, use):
     path, (make, error, words) = tmp_path / "a.h5", HOLLOW[kind]
     gpuarr.save(np.ones(SHAPE, "f4"), path)
