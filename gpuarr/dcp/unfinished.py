@@ -35,7 +35,8 @@ def wait_for_earlier_ones() -> None:
 
 @atexit.register
 def abandon_those_that_failed() -> None:
-    for process, thread in list(_saves):
+    for (process, thread), (save, _) in list(_saves.items()):
         is_over = thread is threading.current_thread() or not thread.is_alive()
         if is_over and process == os.getpid():
-            _saves.pop((process, thread))[0].abandon()
+            _saves.pop((process, thread), None)
+            save.abandon()

@@ -31,8 +31,8 @@ _SELECT_ALL = struct.pack("<II8x", 3, 1)
 
 def write_mappings(out: Output, specs: Sequence[ShardedSpec]) -> dict[str, tuple[int, int]]:
     """Returns their places in the heap. They come first, so the file starts with their folder."""
-    mappings = {spec.name: _mappings(spec) for spec in specs if spec.shards}
-    places = dict(zip(mappings, _write_to_heap(out, mappings.values()), strict=True))
+    filled = {spec.name: spec for spec in specs if spec.shards}
+    places = dict(zip(filled, _write_to_heap(out, map(_mappings, filled.values())), strict=True))
     return {spec.name: places.get(spec.name, (UNDEFINED, 0)) for spec in specs}
 
 
