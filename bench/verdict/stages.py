@@ -15,7 +15,7 @@ SITE = WORK / "site"
 
 # Seconds, in running order. The pace of the last is the least known, so it gets what is left over.
 LIMITS = {
-    "build": 25,
+    "build": 45,
     "compile": 30,
     "tests": 100,
     "ceilings": 10,
@@ -29,7 +29,7 @@ LIMITS = {
     "sizes": 15,
     "orders": 15,
     "sanitizer": 35,
-    "ranks": 45,
+    "ranks": 25,
 }
 MOST_SHARDS = 8
 KERNEL_TESTS = [
