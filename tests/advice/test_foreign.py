@@ -124,7 +124,7 @@ def test_saving_to_a_format_that_only_convert_writes(command, suffix):
         ("b", X.astype(ml_dtypes.bfloat16), "c.npz", "write .h5", "c.h5"),
         ("__metadata__", X, "c.safetensors", "write .h5", "c.h5"),
         ("b\\c", X, "c.npz", "--name", "c.npz --name x"),
-        ("b", np.full((2, 2), "text", h5py.string_dtype()), "c.h5", "--name", "c.h5 --name x"),
+        ("b", np.full((2, 2), h5py.Reference(), h5py.ref_dtype), "c.h5", "--name", "c.h5 --name x"),
     ],
 )
 def test_what_an_output_cannot_hold(run, command, name, values, output, advice, line):  # noqa: F811

@@ -267,9 +267,9 @@ def test_what_torch_saved_is_saved_again_or_left_out(run):
     state = {"w": torch.ones(2), "size": torch.Size([2]), "kind": torch.uint16}
     torch.save(state, "a.pt", pickle_protocol=4)
     assert run("convert a.pt out.h5").failed_with("without pickle_protocol=")
-    torch.save({"step": 1, "w": torch.eye(2).to_sparse()}, "a.pt")
+    torch.save({"step": 1, "w": torch.nested.nested_tensor([[1.0], [1.0, 2.0]])}, "a.pt")
     assert run("convert a.pt out.h5").err.endswith("unbind()\n")  # no option would help
-    torch.save(state, "a.pt")
+    torch.save({**state, "seen": {1, 2}}, "a.pt")
     assert run("convert a.pt out.h5").failed_with("--drop-attrs")
     assert run("convert a.pt out.h5 --drop-attrs").status == 0
     assert arrays() == {"w": [1, 1]}
