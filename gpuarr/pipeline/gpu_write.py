@@ -20,7 +20,7 @@ from gpuarr.engines.cuda.batches import ALIGNMENT, JOB, RESULT, most_bytes, new_
 from gpuarr.errors import DeviceError
 from gpuarr.formats.writing import ChunkSink
 from gpuarr.layout.dtypes import bits_dtype
-from gpuarr.layout.grid import Patch, Shape, Stack, divide_up, patches, round_up
+from gpuarr.layout.grid import Shape, Stack, divide_up, patches, round_up
 from gpuarr.pipeline import engine_choice
 from gpuarr.pipeline.call import Call
 from gpuarr.pipeline.engine import Engine
@@ -115,7 +115,7 @@ class GpuWriter(Engine[Write]):
                 problem = f"GPU {lane.device} made a chunk of impossible size"
                 raise DeviceError(f'{problem}: use engine="cpu"')
             head = end + coding.framing.headroom
-            encoded.append(Encoded(coding.write, values, stack.axis, sizes, head))
+            encoded.append(Encoded(coding.write, values, sizes, head))
             end += sum(sizes)
         with cuda.traced("sample"):
             self._trials.sample(encoded, lane)
@@ -219,9 +219,8 @@ def _stage(coding: _Coding, values: Memory, place: range, lane: Lane, call: Call
 def _by_chunk(values: Located, coding: _Coding) -> Iterator[tuple[int, Shape, Located]]:
     """Views of the full chunks and of the short ones, each with its staged place."""
     box = tuple(slice(0, size) for size in values.shape)
-    patch: Patch
-    for patch in patches(coding.grid, box, values.strides, coding.staged_bytes):
-        shape, (offset, strides), (place, pitches) = patch
+    views = patches(coding.grid, box, values.strides, coding.staged_bytes)
+    for shape, (offset, strides), (place, pitches) in views:
         yield place, pitches, values.restride(offset, shape, strides)
 
 

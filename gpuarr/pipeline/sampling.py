@@ -34,11 +34,10 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Encoded(NamedTuple):
-    """Chunks that a GPU has encoded, neighbours along `axis`."""
+    """A stack of chunks that a GPU has encoded."""
 
     write: Write
     values: Memory
-    axis: int
     sizes: list[int]
     address: int  # of the first one's head
 
@@ -103,8 +102,7 @@ def _block_at(part: Encoded, number: int, position: int, lane: Lane) -> Memory:
     table = part.address + sum(part.sizes[:number]) + CHUNK_HEADER_BYTES
     starts = Download(lane, table, 4 * spec.layout.blocks).result().view("<u4")
     box = Grid(spec.chunks, spec.blocks, item).box(int(starts[1:].searchsorted(position, "right")))
-    stack = Grid(part.values.shape, spec.chunks, item)
-    chunk = part.values[stack.box(number * stack.index_strides[part.axis])]
+    chunk = part.values[Grid(part.values.shape, spec.chunks, item).box(number)]
     sides = zip(box, chunk.shape, strict=True)
     return chunk[tuple(slice(min(side.start, n), min(side.stop, n)) for side, n in sides)]
 
@@ -121,7 +119,7 @@ class _Trial(Job):
     def run(self) -> None:
         self._fetch.wait()
         self._sizes = [
-            encoder.sizes_by_engine(write.spec, np.array(self._fetch.values(block), order="C"))
+            encoder.sizes_by_engine(write.spec, self._fetch.values(block))
             for _, write, block in self._samples
         ]
 

@@ -8,6 +8,7 @@ import numpy as np
 from gpuarr import _native
 from gpuarr.engines.cpu import deflate, stock
 from gpuarr.engines.spec import ArraySpec, shared
+from gpuarr.layout.dtypes import as_bytes
 from gpuarr.layout.grid import CHUNK_BYTES, Stack, divide_up
 
 _GENERAL_LEVEL = 1
@@ -44,11 +45,18 @@ def encode_sparse(order: Order, workspace: np.ndarray, out: np.ndarray) -> list[
     return _native.encode_sparse(_native_stack(order), workspace, out, outside)
 
 
+def as_stored(spec: ArraySpec, bits: np.ndarray) -> np.ndarray:
+    """Some of an array's values, as its file will give them back. The given ones do not change."""
+    if not spec.rounding:
+        return bits
+    rounded = bits.copy()
+    _native.round_floats(as_bytes(rounded), spec.rounding, as_bytes(rounded))
+    return rounded
+
+
 def sizes_by_engine(spec: ArraySpec, block: np.ndarray) -> tuple[int, int]:
-    """What a block takes without the `general` recipe, and with it. It may change the block."""
-    data, whole = block.reshape(-1).view(np.uint8), spec.layout
-    if spec.rounding:
-        _native.round_floats(data, spec.rounding, data)
+    """What a block takes without the `general` recipe, and with it."""
+    data, whole = as_stored(spec, block).ravel().view(np.uint8), spec.layout
     layout = _native.ChunkLayout(whole.item_bytes, whole.pixel_bytes, len(data), len(data), 1)
     choice, spare = _native.choose(layout, data), np.empty(layout.capacity, np.uint8)
     plain = best = _native.encode(layout, choice.coding, 0, 0, data, spare)
