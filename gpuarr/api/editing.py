@@ -35,7 +35,7 @@ from gpuarr.formats.registry import format_for, format_of
 from gpuarr.kinds.opening import AnyArray, OpenFile, assemble
 from gpuarr.kinds.tied import tied_names
 from gpuarr.layout.dtypes import check_storable
-from gpuarr.layout.grid import Shape
+from gpuarr.layout.grid import Shape, is_volume
 from gpuarr.layout.indexing import Fields, Index, parse_index, split_fields
 from gpuarr.layout.selection import everything
 from gpuarr.pipeline.call import Call, Settings
@@ -182,7 +182,13 @@ class EditedFile(Committer, File):
             self._labels.check_dims(
                 name, contents.labels[name], contents.shape_of(name), self._shape_of
             )
-        self._change(self._add, contents.plan(self._format, how, chunks, False, {}), None)
+        more = contents.plan(self._format, how, chunks, False, {})
+        (spec,) = more.arrays
+        if chunks is None and is_volume(spec.shape, spec.dtype.itemsize):
+            # Boxes one block deep, so that several volumes can be filled a plane at a time.
+            thin = (*spec.blocks[:-2], *spec.chunks[-2:])
+            more = contents.plan(self._format, how, thin, False, {})
+        self._change(self._add, more, None)
 
     def _put(self, name: str, value: Any) -> None:
         self._check_name(name)

@@ -13,6 +13,7 @@ from gpuarr import interrupts
 from gpuarr.changing.edges import EdgeSink, edges_of, with_edges
 from gpuarr.devices.host import HostArray
 from gpuarr.devices.memory import LazyArray, Memory, as_one_row
+from gpuarr.engines.cpu import encoder
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.errors import GpuarrError
 from gpuarr.formats.arrays import ArrayView, StoredArray
@@ -93,8 +94,6 @@ class Edits:
             source = with_edges(source, edges, call)
             for index, part, box in cut:
                 self._patch(spec, index, part, source[box], call)
-            if spec.rounding:  # or a read would give the digits that the file will lack
-                self._write_dirty(call)
 
     @contextmanager
     def looking(self) -> Iterator["Hdf5Editor"]:
@@ -183,7 +182,8 @@ class Edits:
                 stored.read(from_box(box), chunk)
             self._dirty[name, index] = chunk
             self._dirty_bytes += chunk.nbytes
-        chunk[within(spec.grid.origin(index), part)] = to_host(values, call).view(chunk.dtype)
+        bits = encoder.as_stored(spec, to_host(values, call).view(chunk.dtype))
+        chunk[within(spec.grid.origin(index), part)] = bits
         if self._dirty_bytes > _MOST_DIRTY_BYTES or len(self._dirty) >= _WRITES_AT_ONCE:
             self._write_dirty(call)
 

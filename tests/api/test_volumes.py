@@ -13,9 +13,11 @@ import pytest
 import gpuarr
 from gpuarr import _native
 from gpuarr.api import planning
+from gpuarr.changing import edits
 from gpuarr.engines.cuda.batches import JOB
 from gpuarr.engines.spec import Compression, plan_array
 from gpuarr.formats.foreign.zip_member import ZipMember
+from gpuarr.formats.hdf5.editing import Hdf5Editor
 from gpuarr.layout import grid
 from gpuarr.pipeline import call, read
 from tests.support.samples import (
@@ -115,6 +117,13 @@ def test_stacks_of_small_samples_and_small_arrays_keep_whole_rows(shape, dtype):
     assert planned(shape, dtype).grid.linear
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_pack_keeps_whole_rows(tmp_path, small_boxes, shuffle):
+    gpuarr.pack(iter(VOLUME), tmp_path / "a.h5", shuffle=shuffle)
+    with gpuarr.open(tmp_path / "a.h5") as file:
+        assert (file["data"].shape, file["data"].chunks[1:]) == (SHAPE, SHAPE[1:])
+
+
 def test_the_writer_checkpoints_and_chosen_chunks_keep_whole_rows(path, small_boxes):
     with gpuarr.Writer(path) as writer:
         writer.append(VOLUME)
@@ -201,6 +210,28 @@ def test_appending_and_editing(tmp_path, small_boxes):
             file["data"][key] = expected[key] = filled(expected[key].shape, "f4", "ramp")
     assert_same(gpuarr.load(path), expected)
     assert_same(read_with_stock(path), expected)
+
+
+@pytest.mark.parametrize("abs_error", [None, 0.5])
+def test_filling_volumes_by_planes_encodes_each_box_about_once(
+    tmp_path, small_boxes, monkeypatch, abs_error
+):
+    written, write = [], Hdf5Editor.write
+    monkeypatch.setattr(Hdf5Editor, "write", lambda *a: written.extend(a[2]) or write(*a))
+    monkeypatch.setattr(edits, "_MOST_DIRTY_BYTES", 20 * VOLUME[0].nbytes)
+    monkeypatch.setattr(grid, "BLOCK_BYTES", 512)
+    volume = np.random.default_rng(0).standard_normal(SHAPE, "f4")
+    expected = np.round(volume) if abs_error else volume.copy()
+    with gpuarr.open(tmp_path / "a.h5", mode="w") as file:
+        arrays = [file.create(name, SHAPE, "f4", abs_error=abs_error) for name in "uvw"]
+        for number, plane in enumerate(volume):
+            for array in arrays:
+                array[number] = plane
+        assert (arrays[0][-1] == expected[-1]).all()
+        boxes = grid.Grid(SHAPE, arrays[0].chunks, 4).count
+    assert has_boxes(tmp_path / "a.h5") and len(written) < 1.5 * 3 * boxes
+    assert (gpuarr.load(tmp_path / "a.h5", "cpu", name="w") == expected).all()
+    assert (volume != np.round(volume)).all()
 
 
 class CountedDataset(h5py.Dataset):
