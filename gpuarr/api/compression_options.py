@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from gpuarr.engines.spec import Compression
 from gpuarr.errors import some_of
-from gpuarr.formats.labels import Labels, marking_missing_values
+from gpuarr.formats.labels import FORBIDS_ROUNDING
 
+_ROUNDING_OPTIONS = ("keep_bits", "abs_error")
 _ROUNDED_DTYPES = "float16, bfloat16, float32, float64 and complex values"
 
 
@@ -15,18 +16,18 @@ _ROUNDED_DTYPES = "float16, bfloat16, float32, float64 and complex values"
 class CompressionOptions:
     common: Compression  # with the rounding that was given as one number
     named: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # each array's own rounding
+    mapped: Collection[str] = ()  # the options that were given as mappings
 
     @classmethod
     def parse(cls, codec: Any, level: Any, keep_bits: Any, abs_error: Any = None) -> Self:
         common: dict[str, Any] = {"keep_bits": keep_bits, "abs_error": abs_error}
         named: dict[str, dict[str, Any]] = {}
-        for option, given in list(common.items()):
-            if isinstance(given, Mapping):
-                common[option] = None
-                for name, value in given.items():
-                    parsed = Compression.parse(codec, level, **{"keep_bits": None, option: value})
-                    named.setdefault(name, {})[option] = getattr(parsed, option)
-        return cls(Compression.parse(codec, level, **common), named)
+        mapped = [option for option in common if isinstance(common[option], Mapping)]
+        for option in mapped:
+            for name, value in common.pop(option).items():
+                parsed = Compression.parse(codec, level, **{option: value})
+                named.setdefault(name, {})[option] = getattr(parsed, option)
+        return cls(Compression.parse(codec, level, **common), named, mapped)
 
     @property
     def is_lossy(self) -> bool:
@@ -37,6 +38,18 @@ class CompressionOptions:
         compression = self.common.lossless() if is_exact else self.common
         return replace(compression, **self.named[name]) if name in self.named else compression
 
+    def for_appending(self, name: str, is_exact: bool, has: Compression) -> Compression:
+        """An option left at its default follows the file. A mapping speaks for every array."""
+        given = self.of(name, is_exact)
+        rounding = {
+            option: getattr(given, option)
+            for option in _ROUNDING_OPTIONS
+            if option in self.mapped or getattr(given, option) is not None
+        }
+        if given.codec != "auto":
+            has = replace(has, codec=given.codec, level=given.level)
+        return replace(has, **rounding)
+
     def check_names(self, names: Collection[str]) -> None:
         known = set(names) if self.named else ()
         for name, options in self.named.items():
@@ -45,9 +58,7 @@ class CompressionOptions:
                     f"{next(iter(options))} names {name!r}, but the arrays are {some_of(names)}"
                 )
 
-    def check_applied(
-        self, planned: Mapping[str, Compression], labels: Mapping[str, Labels]
-    ) -> None:
+    def check_applied(self, planned: Mapping[str, Compression], never: Collection[str]) -> None:
         """An option that would do nothing is a mistake. `planned` is for each array's values."""
         for name, options in self.named.items():
             for option, value in options.items():
@@ -55,16 +66,17 @@ class CompressionOptions:
                     raise ValueError(
                         f"{option} rounds {_ROUNDED_DTYPES}, and {name!r} has none: leave it out"
                     )
-        for option in ("keep_bits", "abs_error"):
+        for option in _ROUNDING_OPTIONS:
             is_used = (getattr(each, option) is not None for each in planned.values())
             if getattr(self.common, option) is not None and not any(is_used):
                 raise ValueError(
                     f"{option} rounds {_ROUNDED_DTYPES}, and there are none here: drop {option}=. "
-                    "Coordinates are rounded only by name, and arrays with a _FillValue never."
+                    f"Coordinates are rounded only by name. Arrays with a {FORBIDS_ROUNDING}, "
+                    "never are."
                 )
-        for name in marking_missing_values(labels):
+        for name in never:
             if planned[name].is_lossy:
                 raise ValueError(
-                    f"{name!r} has a _FillValue or missing_value, which rounding would mix up with "
-                    "other values: make those NaN, or leave it unrounded"
+                    f"{name!r} has a {FORBIDS_ROUNDING}, so rounding would change what its values "
+                    "mean: apply that attribute to them first, or leave it unrounded"
                 )

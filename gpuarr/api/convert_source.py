@@ -9,7 +9,7 @@ from gpuarr.formats.arrays import Attrs, StoredArray
 from gpuarr.formats.contents import Unreadable
 from gpuarr.formats.foreign.zarr import ZarrStore
 from gpuarr.formats.group_attrs import groups_of, joined_attrs
-from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
+from gpuarr.formats.labels import Labels, coordinates, never_rounded
 from gpuarr.kinds.foreign_sparse import beside_matrices
 from gpuarr.kinds.opening import AnyArray, OpenFile, labels_of, summarise
 from gpuarr.kinds.sparse import StoredSparse
@@ -53,14 +53,14 @@ class ConvertSource:
 
 
 def exact_arrays(file: OpenFile) -> set[str]:
-    """Its coordinates, and the arrays in which a certain number means that a value is missing.
+    """Its coordinates, and the arrays whose attributes forbid rounding.
 
     It takes the whole file, since the attributes that say so may not be copied.
     """
     arrays = [*file.arrays.items(), *file.added.items()]
     shapes = {name: array.shape for name, array in arrays if not isinstance(array, Unreadable)}
     labels = {name: labels_of(file, name) for name in shapes}
-    return coordinates(labels, shapes, file.attrs) | marking_missing_values(labels)
+    return coordinates(labels, shapes, file.attrs) | never_rounded(labels, shapes, file.attrs)
 
 
 def _groups_of(file: OpenFile, every_group: bool) -> dict[str, Attrs]:

@@ -12,6 +12,7 @@ from gpuarr.errors import UnsupportedError, naming, some_of
 from gpuarr.formats import exporting
 from gpuarr.formats.arrays import Attrs, StoredArray, fetching_ahead
 from gpuarr.formats.group_attrs import joined_attrs
+from gpuarr.formats.labels import FORBIDS_ROUNDING
 from gpuarr.formats.manifest import TREE_NAME, check_array_names, check_attrs
 from gpuarr.formats.registry import format_for
 from gpuarr.kinds.opening import AnyArray
@@ -114,7 +115,7 @@ def _rounding(source: ConvertSource, compression: Compression) -> CompressionOpt
     if floats <= source.exact:
         raise UnsupportedError(
             "there are no floats to round here, since coordinates stay exact, as do arrays with a "
-            f"_FillValue or missing_value that is not NaN: drop {_lossy_options(compression)}"
+            f"{FORBIDS_ROUNDING}: drop {_lossy_options(compression)}"
         )
     unrounded = {name: {"keep_bits": None, "abs_error": None} for name in floats & source.exact}
     return CompressionOptions(compression, unrounded)

@@ -12,7 +12,7 @@ from gpuarr.api.dims import check_lengths
 from gpuarr.changing.edits import Edits
 from gpuarr.engines.spec import ArraySpec
 from gpuarr.formats.arrays import Attrs
-from gpuarr.formats.labels import Labels, beside, marks_missing_values, no_labels
+from gpuarr.formats.labels import FORBIDS_ROUNDING, Labels, beside, forbids_rounding, no_labels
 from gpuarr.formats.manifest import check_attrs, check_dims, same_attrs
 from gpuarr.formats.xarray_notes import with_dtype
 from gpuarr.layout.grid import Shape
@@ -24,10 +24,10 @@ _PACKING = ("scale_factor", "add_offset", "_Unsigned")  # NetCDF's readers apply
 
 class _AttrsOfRounded(CheckedAttrs):
     def _check(self, more: Attrs) -> None:
-        if marks_missing_values(more):
+        if forbids_rounding(more):
             raise ValueError(
-                "the array is rounded, which would mix a _FillValue or missing_value up with other "
-                "values: use NaN, or create the array without keep_bits and abs_error"
+                f"the array is rounded, so it cannot have a {FORBIDS_ROUNDING}: use NaN for "
+                "missing values, or create the array without keep_bits and abs_error"
             )
 
 

@@ -17,7 +17,7 @@ from gpuarr.devices.host import HostArray
 from gpuarr.devices.memory import LazyArray, Memory, as_one_row, nbytes_of, rows_of
 from gpuarr.engines.spec import ArraySpec, Compression, new_salt, plan_array
 from gpuarr.formats.arrays import StoredArray, fetching_ahead
-from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
+from gpuarr.formats.labels import Labels, coordinates, never_rounded
 from gpuarr.formats.manifest import TREE_NAME, Manifest, check_attrs, check_dims, ragged_parts
 from gpuarr.formats.registry import Format
 from gpuarr.formats.sparse_spec import SparseSpec, sparse_parts
@@ -44,7 +44,7 @@ from gpuarr.layout.selection import everything, from_box
 from gpuarr.pipeline.call import Call
 from gpuarr.pipeline.parts import Write
 from gpuarr.pipeline.write import BAND_BYTES, write_all
-from gpuarr.reading.sparse import check_parts
+from gpuarr.reading.sparse import check_no_duplicates, check_parts
 from gpuarr.storage.local import LocalFile
 from gpuarr.storage.parallel import ParallelWriter
 
@@ -153,10 +153,9 @@ class Contents:
         options = CompressionOptions(how) if isinstance(how, Compression) else how
         check_chunk_names(self.names, chunks)
         wholes, axes = self.ragged.keys() | self.sparse.keys(), self._coordinates(attrs)
-        is_lossy, exact = options.is_lossy, axes
-        if is_lossy:
-            options.check_names(self.names)
-            exact = axes | marking_missing_values(self.labels)
+        if is_lossy := options.is_lossy:
+            options.check_names([name for name in self.names if name != TREE_NAME])
+            never = never_rounded(self.labels, self.names, attrs)
         given = chunks if isinstance(chunks, Mapping) else {}
         given = {ragged_parts(n)[0] if n in self.ragged else n: c for n, c in given.items()}
         given |= {part: given.get(n) for n in self.sparse for part in sparse_parts(n)[:2]}
@@ -182,7 +181,7 @@ class Contents:
             if is_lossy:
                 # An optimizer counts its steps in a float.
                 is_counter = TREE_NAME in self.parts and math.prod(shape) == 1
-                own = options.of(whole, is_counter or whole in exact)
+                own = options.of(whole, is_counter or whole in axes or whole in never)
             # Equal dtypes can differ in a record's alignment, so only the very same one counts.
             key = shape, id(dtype), repr(wanted), box_step, own.keep_bits, own.abs_error
             if key in alike:
@@ -193,7 +192,10 @@ class Contents:
                 specs.append(alike[key])
             planned.setdefault(whole, specs[-1].compression)  # its values are its first part
         if is_lossy:
-            options.check_applied(planned, self.labels)
+            options.check_applied(planned, never)
+            for name in self.sparse:
+                if planned[name].abs_error is not None:
+                    check_no_duplicates(name, [self.parts[part] for part in sparse_parts(name)])
         return Manifest(
             tuple(specs),
             lone,

@@ -14,7 +14,7 @@ from gpuarr.api.planning import check_chunk_names
 from gpuarr.changing.rows import Batch, RowType
 from gpuarr.changing.table import Table
 from gpuarr.engines.spec import ArraySpec, Compression, plan_array
-from gpuarr.formats.labels import Labels, coordinates, marking_missing_values
+from gpuarr.formats.labels import Labels, coordinates, never_rounded
 from gpuarr.formats.manifest import LONE_NAME, Manifest, ragged_parts
 from gpuarr.formats.registry import Format
 from gpuarr.layout.grid import Shape
@@ -56,11 +56,11 @@ class WriterOptions:
         self.compression.check_names(batches)
         check_chunk_names(list(batches), self.chunks)
         planned, axes = {}, coordinates(labels, _shapes(batches), attrs)
-        exact = axes | marking_missing_values(labels)
+        never = never_rounded(labels, batches, attrs)
         # Each array holds a chunk's rows in memory, so a wide table gets smaller chunks.
         specs, room = [], max(_LEAST_CHUNK_BYTES, MEMORY_BUDGET // len(batches))
         for name, batch in batches.items():
-            how = self.compression.of(name, name in exact)
+            how = self.compression.of(name, name in axes or name in never)
             spec = self._plan_rows(name, batch.row_type, how, room, name in axes)
             planned[name] = spec.compression
             specs.append(replace(spec, shape=(0, *spec.shape[1:])))
@@ -68,7 +68,7 @@ class WriterOptions:
                 offsets = ragged_parts(name)[1], (1,), np.dtype("<i8")
                 spec = plan_array(*offsets, spec.encoding, how.lossless(), None, room)
                 specs.append(replace(spec, shape=(0,)))
-        self.compression.check_applied(planned, labels)
+        self.compression.check_applied(planned, never)
         return tuple(specs)
 
     def _plan_rows(
@@ -87,19 +87,15 @@ class WriterOptions:
         """An option left at its default follows the file; one that was set must not be ignored."""
         manifest = table.manifest
         axes = coordinates(manifest.labels, manifest.shapes, manifest.attrs)
-        exact = axes | marking_missing_values(manifest.labels)
+        exact = axes | never_rounded(manifest.labels, manifest.shapes, manifest.attrs)
         if table.row_types:
             self.compression.check_names(table.row_types)
             self._check_dims(manifest)
         for name, rows in table.row_types.items():
-            stored, given = table.stored_spec(name), self.compression.of(name, name in exact)
+            stored = table.stored_spec(name)
             has = stored.compression
             check_codec(has.codec, settings)
-            wanted = replace(
-                has if given.codec == "auto" else given,
-                keep_bits=has.keep_bits if given.keep_bits is None else given.keep_bits,
-                abs_error=has.abs_error if given.abs_error is None else given.abs_error,
-            )
+            wanted = self.compression.for_appending(name, name in exact, has)
             planned = self._plan_rows(name, rows, wanted, None, name in axes)
             chunks = self.chunks.get(name) if isinstance(self.chunks, Mapping) else self.chunks
             takes_any = rows.kind == "dense" and name not in axes

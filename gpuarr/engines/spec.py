@@ -6,7 +6,7 @@ import operator
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -35,7 +35,8 @@ def whole_number(value: Any, name: str) -> int:
 
 
 def _error_bound(value: Any) -> float:
-    if isinstance(value, bool) or not hasattr(value, "__float__"):
+    is_other = isinstance(value, bool | np.bool_ | str | complex | np.complexfloating)
+    if is_other or getattr(value, "shape", ()) != () or not hasattr(value, "__float__"):
         raise TypeError(f"abs_error must be a number, such as 1e-3, not {value!r}")
     bound = float(value)
     if not 0 < bound < math.inf:
@@ -53,7 +54,7 @@ class Compression:
     abs_error: float | None = None
 
     @classmethod
-    def parse(cls, codec: Any, level: Any, keep_bits: Any, abs_error: Any = None) -> "Compression":
+    def parse(cls, codec: Any, level: Any, keep_bits: Any = None, abs_error: Any = None) -> Self:
         if codec not in CODECS:
             raise ValueError(f"codec must be one of {', '.join(map(repr, CODECS))}, not {codec!r}")
         if codec in _LEVELS:

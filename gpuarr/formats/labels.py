@@ -1,7 +1,7 @@
 """An array's labels: the names of its axes, and its own attributes."""
 
 import math
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuarr.formats.arrays import Attrs
@@ -13,6 +13,7 @@ Scales = Mapping[str, Sequence[tuple[str, int]]]  # each HDF5 dimension scale's 
 # CF's attributes that list coordinates.
 _COORDINATE_LISTS = ("coordinates", "bounds", "climatology")
 _MISSING_VALUE_MARKS = ("_FillValue", "missing_value")
+FORBIDS_ROUNDING = "_FillValue or missing_value that is not NaN, or a scale_factor above 1"
 
 
 class Labels(NamedTuple):
@@ -85,11 +86,22 @@ def coordinates(
     return found - {""}
 
 
-def marks_missing_values(attrs: Mapping[str, Any]) -> bool:
-    """Whether a number stands for a missing value. Rounding would mix the two up."""
+def forbids_rounding(attrs: Mapping[str, Any]) -> bool:
+    """A number that stands for a missing value would be lost, and a scale would magnify errors."""
     marks = (attrs[key] for key in _MISSING_VALUE_MARKS if key in attrs)
-    return not all(isinstance(mark, float) and math.isnan(mark) for mark in marks)
+    if not all(isinstance(mark, float) and math.isnan(mark) for mark in marks):
+        return True
+    scale = attrs.get("scale_factor")
+    return isinstance(scale, int | float) and abs(scale) > 1
 
 
-def marking_missing_values(labels: Mapping[str, Labels]) -> set[str]:
-    return {name for name, each in labels.items() if marks_missing_values(each.attrs)}
+def never_rounded(
+    labels: Mapping[str, Labels], names: Collection[str], file_attrs: Mapping[str, Any]
+) -> set[str]:
+    """A file's attribute "x/units" speaks for the array x, and its "units" for an only array."""
+    found = {name for name, each in labels.items() if forbids_rounding(each.attrs)}
+    for key, value in file_attrs.items():
+        owner, _, leaf = key.rpartition("/")
+        if forbids_rounding({leaf: value}):
+            found.update(names if len(names) == 1 and not owner else [owner])
+    return found.intersection(names)

@@ -1,5 +1,6 @@
 """Checking sparse matrices on their way in, and reading them whole or in part."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
 
@@ -44,6 +45,21 @@ def check_parts(spec: SparseSpec, parts: list[Memory]) -> None:
             problem = "an index lies outside it"
     if problem:
         raise ValueError(f"this sparse matrix is invalid, as {problem}: build it again")
+
+
+def check_no_duplicates(name: str, parts: list[Memory]) -> None:
+    """Of a matrix to round. Values at one place are added up, and so would their errors be."""
+    with Call(Settings("cpu")) as call:
+        indptr = to_host(parts[2], call).astype(np.int64)
+        firsts = indptr.searchsorted(range(0, indptr[-1], CHUNK_BYTES // 8))
+        for first, end in itertools.pairwise(np.unique([*firsts, len(indptr) - 1])):
+            edges = indptr[first : end + 1]
+            indices = to_host(rows_of(parts[1], *edges[[0, -1]].tolist()), call).astype(np.int64)
+            if len(Lines(indices, indices, edges - edges[0]).canonical().data) < len(indices):
+                raise ValueError(
+                    f"{name!r} has several values at one place, whose errors would add up to more "
+                    "than abs_error: call sum_duplicates() on the matrix first"
+                )
 
 
 def _on_host(memory: Memory) -> Iterator[np.ndarray]:

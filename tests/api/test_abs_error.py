@@ -9,6 +9,7 @@ import hdf5plugin  # noqa: F401  (registers the Blosc2 filter)
 import ml_dtypes
 import numpy as np
 import pytest
+from scipy import sparse
 
 import gpuarr
 from gpuarr import _native
@@ -153,7 +154,25 @@ def test_it_shrinks_the_file_and_is_recorded(path):
     assert manifest_of(path)["arrays"][0]["abs_error"] == 0.125
 
 
-@pytest.mark.parametrize("bound", [0, -1e-3, math.inf, math.nan, "1e-3", True, 1j])
+@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.csc_array])
+def test_values_at_one_place_are_refused_since_their_errors_add_up(rounded, monkeypatch, kind):
+    monkeypatch.setattr("gpuarr.reading.sparse.CHUNK_BYTES", 16)  # two values at a time
+    indptr, indices = [0, 0, 3, 4, 7], [2, 0, 3, 3, 3, 1, 2]  # out of order, which is harmless
+    matrix = kind(([0.7] * 7, indices, indptr), shape=(4, 4))
+    assert abs(rounded(matrix, 0.5) - matrix).max() <= 0.5
+    assert rounded(kind((4, 4)), 0.5).nnz == 0
+    for place, index in ((2, 2), (6, 3)):
+        matrix = kind(([0.7] * 7, indices, indptr), shape=(4, 4))
+        matrix.indices[place] = index
+        with pytest.raises(ValueError, match="sum_duplicates"):
+            rounded(matrix, 0.5)
+
+
+@pytest.mark.parametrize(
+    "bound",
+    [0, -1e-3, math.inf, math.nan, "1e-3", True, np.True_, 1j, np.complex64(1), np.ones(2)],
+    ids=repr,
+)
 def test_a_bound_must_be_a_positive_number(rounded, bound):
     with pytest.raises((ValueError, TypeError), match="abs_error must be"):
         rounded(np.ones(3), bound)

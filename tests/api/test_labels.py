@@ -321,6 +321,34 @@ def test_rounding_spares_listed_coordinates_and_marks_for_missing_values():
 
 
 @pytest.mark.parametrize("write", [save_at_once, write_in_batches])
+@pytest.mark.parametrize("key", ["_FillValue", "missing_value", "scale_factor"])
+def test_a_files_attribute_can_spare_an_array(write, key):
+    write({"u": U, "v": U}, attrs={f"u/{key}": 1.1, key: 1.1}, abs_error=0.25)
+    loaded = gpuarr.load("a.h5", "cpu")
+    assert [name for name in loaded if (loaded[name] != U).any()] == ["v"]
+    with pytest.raises(ValueError, match=key):
+        write({"u": U}, attrs={key: 1.1}, abs_error=0.25)
+
+
+def test_convert_rounds_nothing_whose_error_a_scale_would_magnify():
+    with gpuarr.open("a.h5", mode="w") as file:
+        for name, scale in {"large": np.float32(-100), "one": 1, "small": 0.01}.items():
+            file[name] = U
+            file[name].attrs["scale_factor"] = scale
+    assert main(["convert", "a.h5", "b.h5", "--abs-error", "0.25"]) == 0
+    loaded = gpuarr.load("b.h5", "cpu")
+    assert [name for name in loaded if (loaded[name] != U).any()] == ["one", "small"]
+
+
+@pytest.mark.parametrize("mapping", [{"u": 0.25}, {"u": 0.25, "v": None}, {}])
+def test_appending_never_rounds_what_a_mapping_leaves_exact(mapping):
+    save_at_once({"u": U, "v": U}, abs_error=0.25, keep_bits=9)
+    with pytest.raises(ValueError, match="appending cannot change"):
+        gpuarr.Writer("a.h5", "a", abs_error=mapping)
+    gpuarr.Writer("a.h5", "a", abs_error={"u": 0.25, "v": 0.25}).close()
+
+
+@pytest.mark.parametrize("write", [save_at_once, write_in_batches])
 def test_rounding_spares_a_coordinate_that_groups_share(write):
     write({"run1/u": U, "run2/u": U, "time": TIME}, dims=("time", "x"), keep_bits=3)
     with gpuarr.open("a.h5") as file:
