@@ -16,6 +16,7 @@ import numpy as np
 from gpuarr import process
 from gpuarr.errors import CorruptFileError
 from gpuarr.formats.arrays import StoredArray, fetching_ahead
+from gpuarr.formats.chunk_parts import chunks_touched
 from gpuarr.formats.own_arrays import Blosc2Array, CheckedArray
 from gpuarr.layout.selection import Selection
 from gpuarr.pipeline.call import Call
@@ -92,12 +93,11 @@ def _read_and_drop(file: ByteSource, start: int, stop: int) -> None:
     file.read_ranges((at, scratch[: stop - at]) for at in range(start, stop, _READ_BYTES))
 
 
-def _chunks_worth_caching(piece: Piece) -> range:
+def _chunks_worth_caching(piece: Piece) -> list[int]:
     array, rows = piece.array, piece.selection[0]
-    if not isinstance(array, CheckedArray) or array.grid.chunks[1:] != array.shape[1:]:
-        return range(0)
-    if array.file.descriptor is None:  # there is no page cache behind it
-        return range(0)
+    if not isinstance(array, CheckedArray) or array.file.descriptor is None:  # so no page cache
+        return []
     height = array.grid.chunks[0]
-    chunks = range(rows[0] // height, rows[-1] // height + 1)
-    return chunks if piece.size * _THINNEST_SHARE >= len(chunks) * height else range(0)
+    if piece.size * _THINNEST_SHARE < (rows[-1] // height - rows[0] // height + 1) * height:
+        return []
+    return chunks_touched(array.grid, piece.selection).tolist()

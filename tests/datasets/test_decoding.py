@@ -12,7 +12,6 @@ import pytest
 import gpuarr
 from gpuarr import _native
 from gpuarr.datasets import columns, decoding
-from gpuarr.formats.own_arrays import Blosc2Array
 
 
 @pytest.fixture(autouse=True)
@@ -21,10 +20,13 @@ def a_piece_for_each_chunk(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["x.h5", "x.b2nd"])
-def test_chunks_are_read_in_order_by_one_thread_and_decoded_at_once(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("chunks", [10, (20, 50)], ids=["rows", "boxes"])
+def test_chunks_are_read_in_order_by_one_thread_and_decoded_at_once(
+    tmp_path, monkeypatch, name, chunks
+):
     x = np.arange(8000).reshape(80, 100)
-    gpuarr.save(x, tmp_path / name, chunks=10)
-    cache_chunk, read_ranges = decoding.cache_chunk, Blosc2Array.read_ranges
+    gpuarr.save(x, tmp_path / name, chunks=chunks)
+    cache_chunk, decode_batch = decoding.cache_chunk, _native.decode_batch
     cached, together = [], threading.Barrier(2, timeout=20)
 
     def noted(array, chunk):
@@ -33,10 +35,10 @@ def test_chunks_are_read_in_order_by_one_thread_and_decoded_at_once(tmp_path, mo
 
     def in_pairs(*arguments):
         together.wait()
-        read_ranges(*arguments)
+        decode_batch(*arguments)
 
     monkeypatch.setattr(decoding, "cache_chunk", noted)
-    monkeypatch.setattr(Blosc2Array, "read_ranges", in_pairs)
+    monkeypatch.setattr(_native, "decode_batch", in_pairs)
     (batch,) = gpuarr.Loader(tmp_path / name, shuffle=False, threads=2)
     assert np.array_equal(batch["data"], x)
     assert cached == [(cached[0][0], chunk) for chunk in range(8)]
