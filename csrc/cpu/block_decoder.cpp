@@ -139,14 +139,17 @@ bool BlockDecoder::decode_frame(const u8* data, u32 frame_bytes, u8* out, u32 si
 }
 
 bool BlockDecoder::decode(const Coding& coding, const u8* stored, u32 stored_bytes, u8* out,
-                          u32 size, bool zeroed) {
+                          u32 size, bool zeroed, const Upcoming& destination) {
   const u32 streams = coding.streams(), count = size / streams;
   const bool filtered = coding.has_planes() && (streams > 1 || coding.delta);
   if (filtered && size > kMaxStreamBytes) return false;
   const u8* planes[kMaxPlanes];
   frames_ = 0;
-  const auto address = reinterpret_cast<uintptr_t>(out);
-  upcoming_ = {address, filtered ? address + size : 0};
+  upcoming_ = destination;
+  if (filtered && !destination.at) {
+    constexpr i64 kRow = Upcoming::kRoundBytes;
+    upcoming_ = {reinterpret_cast<uintptr_t>(out), kRow, divide_up(i64(size), kRow), kRow, 1};
+  }
   for (u32 plane = 0; plane < streams; plane++) {
     const Stream stream = parse_stream(stored, stored_bytes, count);
     const u8* const body = stored + kSizeFieldBytes;

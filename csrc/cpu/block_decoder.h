@@ -11,9 +11,9 @@ namespace gpuarr {
 class BlockDecoder {
  public:
   // Fills `out` with `size` bytes, or returns false. `zeroed` promises that `out` is all zero,
-  // which spares writing zeros to it.
+  // which spares writing zeros to it. `destination` is where it will be copied to, if anywhere.
   bool decode(const Coding& coding, const u8* stored, u32 stored_bytes, u8* out, u32 size,
-              bool zeroed);
+              bool zeroed, const Upcoming& destination = {});
 
  private:
   // The description that a table was last built from: neighbouring blocks often repeat it.

@@ -22,6 +22,7 @@ namespace {
 constexpr u32 kReadBytes = 128 << 10;
 constexpr u32 kStockReadBytes = 2 << 20;
 constexpr u32 kStockDecodedBytes = 4 << 20;
+constexpr i64 kShortRowBytes = 2048;
 
 // The part of a range or a box that lies in one block.
 struct Cut {
@@ -33,6 +34,17 @@ struct Cut {
   const std::vector<CopyAxis>* axes = nullptr;  // of a box, whose `size` takes in the gaps
 
   bool is_whole(u32 block_bytes) const { return !axes && size == block_bytes; }
+
+  // Of a box whose rows end before hardware would learn to prefetch them.
+  Upcoming destination(u32 item_bytes) const {
+    if (!axes || axes->size() < 3 || axes->back().target_stride != item_bytes) return {};
+    const CopyAxis &layers = axes->end()[-3], &rows = axes->end()[-2];
+    const i64 row_bytes = axes->back().length * item_bytes;
+    if (row_bytes > kShortRowBytes) return {};
+    const auto corner = reinterpret_cast<uintptr_t>(target);
+    const i64 reach = row_bytes + 63;  // since a row may start anywhere in a cache line
+    return {corner, reach, rows.length, rows.target_stride, layers.length, layers.target_stride};
+  }
 
   void take_from(const u8* decoded, u32 item_bytes) const {
     if (!axes) {
@@ -234,10 +246,11 @@ class ChunkReading {
         continue;
       }
       const bool in_place = cut->is_whole(size);
+      const Upcoming destination = cut->destination(layout_.item_bytes);
       u8* const decoded = in_place ? cut++->target : scratch_.decoded.reserve(size);
       if (!scratch_.decoder.decode(head_.coding, stored + start(block) - base,
                                    start(block + 1) - start(block), decoded, size,
-                                   in_place && zeroed_)) {
+                                   in_place && zeroed_, destination)) {
         return false;
       }
       for (; cut != end && cut->block == block; cut++) {

@@ -13,7 +13,6 @@ namespace {
 
 constexpr u32 kLanes = 8;
 constexpr u32 kRounds = 8;
-constexpr u32 kLinesPerRound = 4;  // of upcoming memory
 constexpr u32 kBatchLookups = kRounds * loops::kCodesPerWord;
 constexpr i32 kBatchBits = kBatchLookups * kMaxCodeBits;
 constexpr u32 kBatchRoom = kBatchLookups * HuffmanLookup::kMaxSymbols + sizeof(Vector);
@@ -42,7 +41,7 @@ struct Batch {
   i32 ends[kLanes];
 
   AVX512 __attribute__((noinline)) void look_up(const u64* table, const u8* base, const Lane* lanes,
-                                                uintptr_t fetch) {
+                                                Upcoming& upcoming) {
     const u8* in[kLanes];
     u64 windows[kLanes];
 #pragma GCC unroll 8
@@ -70,8 +69,7 @@ struct Batch {
         in[k] -= used / 8;
         windows[k] = (load_le<8>(in[k]) | 1) << used % 8;
       }
-      for (u32 line = 0; line < kLinesPerRound && fetch; line++, fetch += 64)
-        __builtin_prefetch(reinterpret_cast<const void*>(fetch), 1, 2);
+      upcoming.fetch_row();
     }
 #pragma GCC unroll 8
     for (u32 k = 0; k < kLanes; k++)
@@ -137,14 +135,13 @@ AVX512 void decode_halves(const HuffmanLookup& lookup, const u8* const* quarters
   }
 
   Batch batch;
-  batch.look_up(lookup.table(), base, lanes, 0);
+  batch.look_up(lookup.table(), base, lanes, upcoming);
   for (u32 q = 0; q < 4; q++) {
     lanes[q].stop = lanes[4 + q].place = batch.ends[4 + q];  // in step by now, most likely
     batch.deliver(q, lanes[q]);
   }
   for (bool running = true; running;) {
-    batch.look_up(lookup.table(), base, lanes, upcoming.at < upcoming.end ? upcoming.at : 0);
-    upcoming.at += kRounds * kLinesPerRound * 64;
+    batch.look_up(lookup.table(), base, lanes, upcoming);
     running = false;
     for (u32 k = 0; k < kLanes; k++) {
       if (lanes[k].running) batch.deliver(k, lanes[k]);

@@ -149,11 +149,7 @@ GPUARR_LOOP void huffman_advance(const u64* table, const u8* in_floor, Upcoming&
 #pragma GCC unroll 5
       for (u32 i = 0; i < kCodesPerWord; i++) (cursors.step(table), ...);
       (cursors.refill(), ...);
-      if (sizeof...(cursors) == 4 && upcoming.at < upcoming.end) {
-        // About what one round's symbols become, where a plane in four is coded.
-        for (u32 line = 0; line < 4; line++, upcoming.at += 64)
-          __builtin_prefetch(reinterpret_cast<const void*>(upcoming.at), 1, 2);
-      }
+      if (sizeof...(cursors) == 4) upcoming.fetch_row();
     }
   }
 }

@@ -31,9 +31,22 @@ struct Lookahead {
   u32 step = 0;
 };
 
-// Memory that will be written next, to fetch while decoding keeps a core busy.
+// A box of memory that will be written next, to fetch while decoding keeps a core busy.
 struct Upcoming {
-  uintptr_t at = 0, end = 0;
+  // About what one round's symbols become, where a plane in four is coded.
+  static constexpr i64 kRoundBytes = 256;
+
+  uintptr_t at = 0;
+  i64 row_bytes = 0, rows = 0, row_stride = 0, layers = 0, layer_stride = 0;
+  i64 row = 0;
+
+  void fetch_row() {
+    if (!layers) return;
+    for (i64 line = 0; line < row_bytes; line += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(at + line), 1, 2);
+    at += row_stride;
+    if (++row == rows) row = 0, layers--, at += layer_stride - rows * row_stride;
+  }
 };
 
 struct Kernels {
