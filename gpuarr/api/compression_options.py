@@ -33,6 +33,10 @@ class CompressionOptions:
     def is_lossy(self) -> bool:
         return self.common.is_lossy or bool(self.named)
 
+    @property
+    def has_abs_error(self) -> bool:
+        return self.common.abs_error is not None or "abs_error" in self.mapped
+
     def of(self, name: str, is_exact: bool = False) -> Compression:
         """An exact array, such as a coordinate, is rounded only where it is named."""
         compression = self.common.lossless() if is_exact else self.common

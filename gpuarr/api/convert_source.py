@@ -52,7 +52,7 @@ class ConvertSource:
         return cls(file.path, arrays, labels, attrs, names, file.lone, file.xarray, drop_attrs)
 
 
-def exact_arrays(file: OpenFile) -> set[str]:
+def exact_arrays(file: OpenFile, has_abs_error: bool) -> set[str]:
     """Its coordinates, and the arrays whose attributes forbid rounding.
 
     It takes the whole file, since the attributes that say so may not be copied.
@@ -60,7 +60,8 @@ def exact_arrays(file: OpenFile) -> set[str]:
     arrays = [*file.arrays.items(), *file.added.items()]
     shapes = {name: array.shape for name, array in arrays if not isinstance(array, Unreadable)}
     labels = {name: labels_of(file, name) for name in shapes}
-    return coordinates(labels, shapes, file.attrs) | never_rounded(labels, shapes, file.attrs)
+    never = never_rounded(labels, shapes, file.attrs, has_abs_error)
+    return coordinates(labels, shapes, file.attrs) | never
 
 
 def _groups_of(file: OpenFile, every_group: bool) -> dict[str, Attrs]:

@@ -10,7 +10,7 @@ import numpy as np
 from gpuarr.api.committing import CheckedAttrs, storable
 from gpuarr.api.dims import check_lengths
 from gpuarr.changing.edits import Edits
-from gpuarr.engines.spec import ArraySpec
+from gpuarr.engines.spec import ArraySpec, Compression
 from gpuarr.formats.arrays import Attrs
 from gpuarr.formats.labels import FORBIDS_ROUNDING, Labels, beside, forbids_rounding, no_labels
 from gpuarr.formats.manifest import check_attrs, check_dims, same_attrs
@@ -22,9 +22,14 @@ ShapeOf = Callable[[str], Shape]
 _PACKING = ("scale_factor", "add_offset", "_Unsigned")  # NetCDF's readers apply these to the values
 
 
-class _AttrsOfRounded(CheckedAttrs):
+class _ArrayAttrs(CheckedAttrs):
+    def __init__(self, attrs: Attrs, compression: Compression) -> None:
+        super().__init__(attrs)
+        self._compression = compression
+
     def _check(self, more: Attrs) -> None:
-        if forbids_rounding(more):
+        how = self._compression
+        if how.is_lossy and forbids_rounding(more, how.abs_error is not None):
             raise ValueError(
                 f"the array is rounded, so it cannot have a {FORBIDS_ROUNDING}: use NaN for "
                 "missing values, or create the array without keep_bits and abs_error"
@@ -50,14 +55,14 @@ class EditedLabels:
 
     def attrs(self, name: str) -> CheckedAttrs:
         if name not in self._in_use:
-            kind = _AttrsOfRounded if self._spec(name).compression.is_lossy else CheckedAttrs
-            self._in_use[name] = kind(self._settled(name).attrs)
+            compression = self._spec(name).compression
+            self._in_use[name] = _ArrayAttrs(self._settled(name).attrs, compression)
         return self._in_use[name]
 
     def set_attrs(self, name: str, attrs: Any) -> None:
         old = self.attrs(name)
         if attrs is not old:  # it is after `array.attrs |= more`
-            new = type(old)({})
+            new = _ArrayAttrs(Attrs(), self._spec(name).compression)
             new.update(check_attrs(attrs))
             self._in_use[name] = new
 

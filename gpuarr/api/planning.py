@@ -155,7 +155,7 @@ class Contents:
         wholes, axes = self.ragged.keys() | self.sparse.keys(), self._coordinates(attrs)
         if is_lossy := options.is_lossy:
             options.check_names([name for name in self.names if name != TREE_NAME])
-            never = never_rounded(self.labels, self.names, attrs)
+            never = never_rounded(self.labels, self.names, attrs, options.has_abs_error)
         given = chunks if isinstance(chunks, Mapping) else {}
         given = {ragged_parts(n)[0] if n in self.ragged else n: c for n, c in given.items()}
         given |= {part: given.get(n) for n in self.sparse for part in sparse_parts(n)[:2]}

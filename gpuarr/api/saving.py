@@ -148,7 +148,7 @@ def save(
         x: A CuPy, NumPy, PyTorch or JAX array, or anything with DLPack or an array interface.
             One that is on disk (gpuarr's, h5py's or Zarr's) is copied a part at a time. A list of
             strings, bytes or arrays of different lengths becomes a ragged array. A sparse matrix
-            of SciPy's, CuPy's or PyTorch's stays sparse.
+            of SciPy's, CuPy's or PyTorch's stays sparse. An xarray object keeps its labels.
         path: A path, a bucket's URL or a binary file object. `.b2nd` writes a Blosc2 array; other
             names write HDF5.
         codec: "auto" (gpuarr's recipes), "zstd", "lz4", "gzip" (needs no HDF5 plugin) or "none".

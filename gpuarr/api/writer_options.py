@@ -56,7 +56,7 @@ class WriterOptions:
         self.compression.check_names(batches)
         check_chunk_names(list(batches), self.chunks)
         planned, axes = {}, coordinates(labels, _shapes(batches), attrs)
-        never = never_rounded(labels, batches, attrs)
+        never = never_rounded(labels, batches, attrs, self.compression.has_abs_error)
         # Each array holds a chunk's rows in memory, so a wide table gets smaller chunks.
         specs, room = [], max(_LEAST_CHUNK_BYTES, MEMORY_BUDGET // len(batches))
         for name, batch in batches.items():
@@ -87,7 +87,8 @@ class WriterOptions:
         """An option left at its default follows the file; one that was set must not be ignored."""
         manifest = table.manifest
         axes = coordinates(manifest.labels, manifest.shapes, manifest.attrs)
-        exact = axes | never_rounded(manifest.labels, manifest.shapes, manifest.attrs)
+        has_abs_error = self.compression.has_abs_error
+        never = never_rounded(manifest.labels, manifest.shapes, manifest.attrs, has_abs_error)
         if table.row_types:
             self.compression.check_names(table.row_types)
             self._check_dims(manifest)
@@ -95,7 +96,7 @@ class WriterOptions:
             stored = table.stored_spec(name)
             has = stored.compression
             check_codec(has.codec, settings)
-            wanted = self.compression.for_appending(name, name in exact, has)
+            wanted = self.compression.for_appending(name, name in axes or name in never, has)
             planned = self._plan_rows(name, rows, wanted, None, name in axes)
             chunks = self.chunks.get(name) if isinstance(self.chunks, Mapping) else self.chunks
             takes_any = rows.kind == "dense" and name not in axes

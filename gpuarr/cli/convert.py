@@ -99,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.closing(_open(origin, arguments)) as whole:
         source = _pick(whole, kind, arguments.name, arguments.drop_attrs)
         if compression.is_lossy:
-            source = replace(source, exact=exact_arrays(whole))
+            source = replace(source, exact=exact_arrays(whole, compression.abs_error is not None))
         if kind == "zarr":
             sizes = _write_store(source, path, compression, settings, arguments)
         else:

@@ -13,7 +13,9 @@ Scales = Mapping[str, Sequence[tuple[str, int]]]  # each HDF5 dimension scale's 
 # CF's attributes that list coordinates.
 _COORDINATE_LISTS = ("coordinates", "bounds", "climatology")
 _MISSING_VALUE_MARKS = ("_FillValue", "missing_value")
-FORBIDS_ROUNDING = "_FillValue or missing_value that is not NaN, or a scale_factor above 1"
+FORBIDS_ROUNDING = (
+    "_FillValue or missing_value that is not NaN, or for abs_error a scale_factor above 1"
+)
 
 
 class Labels(NamedTuple):
@@ -86,22 +88,25 @@ def coordinates(
     return found - {""}
 
 
-def forbids_rounding(attrs: Mapping[str, Any]) -> bool:
-    """A number that stands for a missing value would be lost, and a scale would magnify errors."""
+def forbids_rounding(attrs: Mapping[str, Any], has_abs_error: bool) -> bool:
+    """A mark for missing values would be lost, and a scale would magnify an absolute error."""
     marks = (attrs[key] for key in _MISSING_VALUE_MARKS if key in attrs)
     if not all(isinstance(mark, float) and math.isnan(mark) for mark in marks):
         return True
     scale = attrs.get("scale_factor")
-    return isinstance(scale, int | float) and abs(scale) > 1
+    return has_abs_error and isinstance(scale, int | float) and abs(scale) > 1
 
 
 def never_rounded(
-    labels: Mapping[str, Labels], names: Collection[str], file_attrs: Mapping[str, Any]
+    labels: Mapping[str, Labels],
+    names: Collection[str],
+    file_attrs: Mapping[str, Any],
+    has_abs_error: bool,
 ) -> set[str]:
     """A file's attribute "x/units" speaks for the array x, and its "units" for an only array."""
-    found = {name for name, each in labels.items() if forbids_rounding(each.attrs)}
+    found = {name for name, each in labels.items() if forbids_rounding(each.attrs, has_abs_error)}
     for key, value in file_attrs.items():
         owner, _, leaf = key.rpartition("/")
-        if forbids_rounding({leaf: value}):
+        if forbids_rounding({leaf: value}, has_abs_error):
             found.update(names if len(names) == 1 and not owner else [owner])
     return found.intersection(names)

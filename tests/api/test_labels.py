@@ -330,6 +330,16 @@ def test_a_files_attribute_can_spare_an_array(write, key):
         write({"u": U}, attrs={key: 1.1}, abs_error=0.25)
 
 
+@pytest.mark.parametrize("write", [save_at_once, write_in_batches])
+def test_a_scale_is_no_obstacle_to_a_relative_error(write):
+    write({"u": U}, attrs={"scale_factor": 4}, keep_bits=2)
+    assert (gpuarr.load("a.h5", "cpu")["u"] != U).any()
+    with gpuarr.open("a.h5", mode="r+") as file:
+        file["u"].attrs["scale_factor"] = 4
+        with pytest.raises(ValueError, match="scale_factor"):
+            file.create("v", 3, "f4", abs_error=0.25).attrs["scale_factor"] = 4
+
+
 def test_convert_rounds_nothing_whose_error_a_scale_would_magnify():
     with gpuarr.open("a.h5", mode="w") as file:
         for name, scale in {"large": np.float32(-100), "one": 1, "small": 0.01}.items():
