@@ -6,6 +6,7 @@ import re
 import stat
 import tempfile
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Any, Self
 
 from gpuarr import _native
@@ -50,36 +51,46 @@ def lasting_path(path: str) -> str:
     return os.path.realpath(path)
 
 
-class LocalFile(ByteSource):
-    """A descriptor that closes when its last user drops it. Safe in threads and forks."""
+class _Closer:
+    """Apart from its file, which a weak reference would still give out during its own `__del__`."""
 
-    descriptor: int
-    _is_read_only = False
+    is_read_only = False
 
-    def __init__(self, path: str, descriptor: int) -> None:
-        self.path, self.descriptor = path, descriptor
-        self._closer = os.close  # modules may be gone by the time of `__del__`
+    def __init__(self, descriptor: int) -> None:
+        self.pending = partial(os.close, descriptor)  # modules may be gone by the time of `__del__`
 
     def close(self) -> None:
         # Not weakref.finalize, which does nothing once its exit hook has run.
-        if closer := vars(self).pop("_closer", None):
+        if close := vars(self).pop("pending", None):
             try:
-                closer(self.descriptor)
+                close()
             except OSError:
-                if not self._is_read_only:  # rclone complains of a file that was replaced
+                if not self.is_read_only:  # rclone complains of a file that was replaced
                     raise
 
     __del__ = close
 
+
+class LocalFile(ByteSource):
+    """A descriptor that closes when its last user drops it. Safe in threads and forks."""
+
+    descriptor: int
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        self.path, self.descriptor, self._closer = path, descriptor, _Closer(descriptor)
+
+    def close(self) -> None:
+        self._closer.close()
+
     @property
     def is_closed(self) -> bool:
-        return "_closer" not in vars(self)
+        return "pending" not in vars(self._closer)
 
     @classmethod
     def for_reading(cls, path: str) -> "LocalFile":
         # Without O_NONBLOCK, opening a pipe would wait for ever.
         file = cls(path, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
-        file._is_read_only = True
+        file._closer.is_read_only = True
         _require_regular(path, os.fstat(file.descriptor))
         os.set_blocking(file.descriptor, True)
         return file

@@ -183,6 +183,23 @@ def test_descriptors_are_bounded_across_files_and_released(many):
     assert resources()[1] <= before
 
 
+def test_a_read_never_gets_a_shards_file_while_that_is_closing(many, monkeypatch):
+    path, array = many
+    close, found = os.close, []
+
+    def close_and_read(descriptor):  # as another thread may, since closing releases the GIL
+        close(descriptor)
+        if not found:
+            found.append(None)
+            found[0] = file["data"][:2]
+
+    with gpuarr.open(path) as file:
+        monkeypatch.setattr(os, "close", close_and_read)
+        for row in range(len(array)):
+            assert_same(file["data"][row], array[row])
+    assert_same(found[0], array[:2])
+
+
 def test_threads_and_forked_children_share_an_open_file(many):
     path, array = many
     with gpuarr.open(path) as file, ThreadPoolExecutor(3) as pool:
