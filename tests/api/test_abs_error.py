@@ -9,7 +9,6 @@ import hdf5plugin  # noqa: F401  (registers the Blosc2 filter)
 import ml_dtypes
 import numpy as np
 import pytest
-from scipy import sparse
 
 import gpuarr
 from gpuarr import _native
@@ -154,8 +153,9 @@ def test_it_shrinks_the_file_and_is_recorded(path):
     assert manifest_of(path)["arrays"][0]["abs_error"] == 0.125
 
 
-@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.csc_array])
-def test_values_at_one_place_are_refused_since_their_errors_add_up(rounded, monkeypatch, kind):
+@pytest.mark.parametrize("form", ["csr", "csc"])
+def test_values_at_one_place_are_refused_since_their_errors_add_up(rounded, monkeypatch, form):
+    kind = getattr(pytest.importorskip("scipy.sparse"), f"{form}_array")
     monkeypatch.setattr("gpuarr.reading.sparse.CHUNK_BYTES", 16)  # two values at a time
     indptr, indices = [0, 0, 3, 4, 7], [2, 0, 3, 3, 3, 1, 2]  # out of order, which is harmless
     matrix = kind(([0.7] * 7, indices, indptr), shape=(4, 4))
