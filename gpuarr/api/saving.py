@@ -74,16 +74,12 @@ class Save:
         cls,
         x: Any,
         path: Any,
-        codec: str,
-        level: int | None,
-        keep_bits: Any,
-        engine: str,
-        threads: int | None,
+        compression: CompressionOptions,
+        settings: Settings,
         sync: bool | None,
         progress: Progress,
         wait: bool,
         storage_options: Any,
-        abs_error: Any = None,
     ) -> Self:
         started = time.perf_counter()
         if (
@@ -93,12 +89,11 @@ class Save:
         ):
             raise TypeError("the array comes first, unlike in NumPy: call gpuarr.save(x, path)")
         path = locate(path, storage_options)
-        format, settings = format_for(name_for_format(path)), Settings.parse(engine, threads)
-        compression = CompressionOptions.parse(codec, level, keep_bits, abs_error)
+        format = format_for(name_for_format(path))
         check_progress(progress)
         if not isinstance(wait, bool | np.bool_):
             raise TypeError(f"wait must be True or False, not {wait!r}")
-        if not wait and engine == "gpu":
+        if not wait and settings.engine == "gpu":
             raise ValueError('wait=False compresses a copy on the host: drop engine="gpu"')
         if not wait and progress is None:
             progress = False  # a bar would cut into the caller's own output
@@ -174,20 +169,9 @@ def save(
     Example:
         report = gpuarr.save(matrix, "matrix.h5", attrs={"units": "mm"})
     """
-    job = Save.parse(
-        x,
-        path,
-        codec,
-        level,
-        keep_bits,
-        engine,
-        threads,
-        sync,
-        progress,
-        wait,
-        storage_options,
-        abs_error,
-    )
+    compression = CompressionOptions.parse(codec, level, keep_bits, abs_error)
+    settings = Settings.parse(engine, threads)
+    job = Save.parse(x, path, compression, settings, sync, progress, wait, storage_options)
     if intake.is_xarray(x):
         if dims is not None:
             raise ValueError("an xarray object has its own dims: drop dims=, or use its rename()")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuarr.api.compression_options import CompressionOptions
 from gpuarr.api.planning import Contents
 from gpuarr.api.saving import Save
 from gpuarr.checkpoint import leaves, tree
@@ -14,7 +15,7 @@ from gpuarr.errors import UnsupportedError, naming
 from gpuarr.formats.manifest import TREE_NAME
 from gpuarr.formats.tree_names import Names
 from gpuarr.layout.grid import MAX_RANK
-from gpuarr.pipeline.call import Progress
+from gpuarr.pipeline.call import Progress, Settings
 from gpuarr.storage.location import Where
 
 
@@ -49,20 +50,9 @@ def save(
         gpuarr.checkpoint.save(state, "last.h5", wait=False)
     """
     sync = True if sync is None else sync
-    job = Save.parse(
-        state,
-        path,
-        codec,
-        level,
-        keep_bits,
-        engine,
-        threads,
-        sync,
-        progress,
-        wait,
-        storage_options,
-        abs_error,
-    )
+    compression = CompressionOptions.parse(codec, level, keep_bits, abs_error)
+    settings = Settings.parse(engine, threads)
+    job = Save.parse(state, path, compression, settings, sync, progress, wait, storage_options)
     if not job.format.holds_mappings:
         raise ValueError(f"{job.path}: a .b2nd file holds one array. Save a checkpoint as .h5.")
     contents, names = Contents(), Names()

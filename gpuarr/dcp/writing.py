@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
+from gpuarr.api.compression_options import CompressionOptions
 from gpuarr.api.planning import Contents
 from gpuarr.api.saving import Save
 from gpuarr.checkpoint import tree
@@ -59,16 +60,9 @@ class Writer(StorageWriter):
         progress: Progress = False,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._options: dict[str, Any] = {
-            "codec": codec,
-            "level": level,
-            "keep_bits": keep_bits,
-            "abs_error": abs_error,
-            "engine": engine,
-            "threads": threads,
-            "sync": True if sync is None else sync,
-            "progress": progress,
-        }
+        compression = CompressionOptions.parse(codec, level, keep_bits, abs_error)
+        sync = True if sync is None else sync
+        self._options = compression, Settings.parse(engine, threads), sync, progress
         self._chunks, self._attrs = chunks, check_attrs(attrs)
         self._storage = StorageOptions(storage_options)
         self._path: Any = None
@@ -155,7 +149,7 @@ class Writer(StorageWriter):
         if self._path is None:
             raise TypeError("give the Writer a path, or give the save a checkpoint_id")
         path = as_target(self._path)
-        return Save.parse(None, path, **self._options, wait=True, storage_options=None)
+        return Save.parse(None, path, *self._options, wait=True, storage_options=None)
 
 
 def _state_of(layout: Layout, ranks: list[Written]) -> tuple[Any, tuple[ShardedSpec, ...]]:
