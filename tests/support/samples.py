@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -218,7 +219,10 @@ def ignore_existing_resources():
 def resources():
     """The threads that this test has started, and how many descriptors it has opened."""
     threads, descriptors = _threads_and_descriptors()
-    return threads - _earlier_threads, len(descriptors - _earlier_descriptors)
+    if opened := descriptors - _earlier_descriptors:
+        time.sleep(0.02)  # a thread that an earlier test left may open one for a moment
+        opened &= _threads_and_descriptors()[1]
+    return threads - _earlier_threads, len(opened)
 
 
 def own_threads():
